@@ -1,0 +1,79 @@
+"""JSON with our limits, and errors that name the cause without echoing the data."""
+
+import codecs
+import re
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from broker_sched.model.errors import InvalidJob, nearest
+from broker_sched.model.states import Reason
+
+MAX_NESTING = 64
+
+T = TypeVar("T")
+
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder().decode
+
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
+
+
+def without_bom(data: bytes) -> bytes:
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def check_limits(data: bytes, what: str, max_size: int) -> None:
+    if len(data) > max_size:
+        raise InvalidJob(
+            f"the {what} is {len(data):,} bytes, over the limit of {max_size:,}", Reason.TOO_LARGE
+        )
+    # Counting brackets clears nearly every document without parsing it.
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(data):
+        raise InvalidJob(f"the {what} nests deeper than {MAX_NESTING} levels", Reason.TOO_LARGE)
+
+
+def _too_deep(data: bytes) -> bool:
+    try:
+        level: list[Any] = [decode(data)]
+    except RecursionError:
+        return True
+    except ValueError:
+        return False  # The reader says what is wrong with it.
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for node in level
+            if type(node) in (list, dict)
+            for child in (node.values() if type(node) is dict else node)
+            if type(child) in (list, dict)
+        ]
+    return bool(level)
+
+
+class Reader(Generic[T]):
+    """Reads one kind of document that somebody else wrote."""
+
+    def __init__(self, shape: type[T], what: str) -> None:
+        self._decode = msgspec.json.Decoder(shape).decode
+        self._fields: tuple[str, ...] = getattr(shape, "__struct_fields__", ())
+        self._what = what
+
+    def read(self, data: bytes, max_size: int) -> T:
+        data = without_bom(data)
+        check_limits(data, self._what, max_size)
+        try:
+            return self._decode(data)
+        except msgspec.ValidationError as error:
+            raise InvalidJob(f"the {self._what} is invalid: {self._explain(error)}") from None
+        except (ValueError, RecursionError) as error:
+            cause = "it is empty" if not data.strip() else str(error)
+            raise InvalidJob(
+                f"the {self._what} is not UTF-8 JSON: {cause}", Reason.UNREADABLE
+            ) from None
+
+    def _explain(self, error: msgspec.ValidationError) -> str:
+        if unknown := _UNKNOWN_FIELD.fullmatch(str(error)):
+            name = unknown[1][:100]
+            return f"unknown field {name!r}{nearest(name, self._fields)}"
+        return str(error)[:500]

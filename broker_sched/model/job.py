@@ -1,0 +1,138 @@
+"""A job: one request to run a task, in the one JSON shape that every client writes."""
+
+import os
+import re
+import time
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched.model import codec
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.priority import read_priority
+from broker_sched.model.retry import MOST_RETRIES
+from broker_sched.model.states import Reason
+
+VERSION = 1
+DEFAULT_QUEUE = "default"
+LONGEST_NAME = 255
+
+Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
+
+_QUEUE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
+# In the contract, but they need a server that holds jobs back.
+RESERVED_FIELDS = ("key", "run_at", "delay", "expires_at")
+
+
+class Job(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A job as data. Its fields override the task's defaults."""
+
+    task: Name
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    id: Name | None = None
+    queue: str | None = None
+    priority: Annotated[int, Meta(ge=1, le=10)] | str | None = None
+    timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    max_retries: Annotated[int, Meta(ge=0, le=MOST_RETRIES)] | None = None
+    description: Annotated[str, Meta(max_length=1000)] | None = None
+    meta: dict[str, Any] | None = None
+    key: str | None = None
+    run_at: str | None = None
+    delay: float | None = None
+    expires_at: str | None = None
+    v: Annotated[int, Meta(ge=1)] = VERSION
+
+    def to_dict(self) -> dict[str, Any]:
+        """The job as plain JSON data, which `submit` accepts too."""
+        data: dict[str, Any] = msgspec.to_builtins(self)
+        return data
+
+
+class _Label(msgspec.Struct):
+    """What can still be read from a job that is invalid or newer than we are."""
+
+    id: Any = None
+    task: Any = None
+    v: Any = VERSION
+
+
+_JOB = codec.Reader(Job, "job")
+_read_label = msgspec.json.Decoder(_Label).decode
+
+
+def read_job(body: bytes, max_size: int) -> Job:
+    try:
+        job = _JOB.read(body, max_size)
+    except InvalidJob as error:
+        if error.reason is Reason.INVALID_JOB:
+            _check_version(_label(body).v)  # A newer format may have fields that we lack.
+        raise
+    if job.v != VERSION:
+        _check_version(job.v)
+    if (job.key, job.run_at, job.delay, job.expires_at) != (None, None, None, None):
+        refuse_reserved(next(name for name in RESERVED_FIELDS if getattr(job, name) is not None))
+    try:
+        if type(job.priority) is str:
+            job.priority = read_priority(job.priority)
+        if job.queue is not None:
+            job.queue = read_queue_name(job.queue)
+    except ValueError as error:
+        raise InvalidJob(f"the job is invalid: {error}") from None
+    return job
+
+
+def refuse_reserved(field: str) -> None:
+    raise InvalidJob(
+        f"{field!r} is not supported yet: this version only runs jobs as soon as it can",
+        Reason.UNSUPPORTED,
+    )
+
+
+def read_queue_name(name: str) -> str:
+    if not _QUEUE_NAME.fullmatch(name := name.strip()):
+        raise ValueError(
+            f"a queue name is 1 to 100 letters, digits or any of '_.:-', not {name[:120]!r}"
+        )
+    return name
+
+
+def identify(body: bytes, message_id: str | bytes | None) -> tuple[str | None, str | None]:
+    """The id and the task of any message, as far as it has them.
+
+    Workers and the tracker must agree on this, also for a body that is no valid job.
+    """
+    label = _label(body)
+    return _name(label.id) or id_from_property(message_id), _name(label.task)
+
+
+def id_from_property(message_id: str | bytes | None) -> str | None:
+    if isinstance(message_id, bytes):
+        return message_id.hex()[:LONGEST_NAME]
+    return message_id or None
+
+
+def new_id() -> str:
+    """A version 7 UUID: ids that grow with time keep the store's index compact."""
+    ms, bits = time.time_ns() // 1_000_000, os.urandom(9).hex()
+    return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7{bits[:3]}-8{bits[3:6]}-{bits[6:]}"
+
+
+def _check_version(version: object) -> None:
+    if type(version) is int and version > VERSION:
+        raise InvalidJob(
+            f"the job has format version {version}, and this worker reads {VERSION}",
+            Reason.UNKNOWN_TASK,
+        )
+
+
+def _label(body: bytes) -> _Label:
+    try:
+        return _read_label(codec.without_bom(body))
+    except (ValueError, RecursionError):
+        return _Label()
+
+
+def _name(value: object) -> str | None:
+    return value if type(value) is str and 0 < len(value) <= LONGEST_NAME else None

@@ -1,0 +1,55 @@
+"""Delivery state: the counters that travel with a job in its headers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+PREFIX = "sched-"
+SUBMITTED = "sched-submitted-ms"
+LARGEST_COUNT = 2**30
+
+
+class Marks(msgspec.Struct, frozen=True, gc=False):
+    generation: int = 1
+    """Raised by a replay."""
+    attempt: int = 1
+    restarts: int = 0
+    """How often this attempt went back to the queue without an outcome."""
+    suspect: int = 0
+    """How often a worker vanished while it held the job."""
+    unknown_ms: int = 0
+    """How long the job has waited for a worker that knows its task."""
+
+    def headers(self) -> dict[str, Any]:
+        return {
+            header: value
+            for field, header in _HEADERS.items()
+            if (value := getattr(self, field)) != getattr(FRESH, field)
+        }
+
+
+FRESH = Marks()
+_HEADERS = {field: PREFIX + field.replace("_", "-") for field in Marks.__struct_fields__}
+
+
+def read_marks(headers: Mapping[Any, Any] | None) -> Marks:
+    """Anybody can write headers, so a value that is no plausible count is ignored."""
+    if not headers or (len(headers) == 1 and SUBMITTED in headers):
+        return FRESH
+    return Marks(
+        **{
+            field: int(value)
+            for field, header in _HEADERS.items()
+            if isinstance(value := headers.get(header), int) and 0 < value < LARGEST_COUNT
+        }
+    )
+
+
+def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: float) -> float:
+    """When the job was published: by our header, else the AMQP timestamp, else `now`."""
+    if headers and isinstance(ms := headers.get(SUBMITTED), int) and 0 < ms < 1e13:
+        return ms / 1000
+    if timestamp is not None and 1e9 < timestamp < now - 1:
+        return float(timestamp)
+    return now

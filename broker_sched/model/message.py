@@ -1,0 +1,30 @@
+"""An AMQP message on its way out, independent of the library that sends it."""
+
+from typing import Any
+
+import msgspec
+
+JSON = "application/json"
+PERSISTENT = 2
+
+
+class Message(msgspec.Struct, gc=False):
+    exchange: str
+    routing_key: str | bytes
+    """Bytes where a foreign publisher gave one that is not UTF-8."""
+    body: bytes
+    properties: dict[str, Any]
+    """AMQP basic properties, under the names that pika and aio-pika share."""
+    best_effort: bool = False
+    """For replies: whoever asked may be gone, or may refuse it, and that holds up no job."""
+
+
+def persistent(exchange: str, routing_key: str | bytes, body: bytes, **properties: Any) -> Message:
+    properties.update(content_type=JSON, delivery_mode=PERSISTENT)
+    return Message(exchange, routing_key, body, properties)
+
+
+def reply(reply_to: str | bytes, correlation_id: str | bytes | None, body: bytes) -> Message:
+    message = persistent("", reply_to, body, correlation_id=correlation_id)
+    message.best_effort = True
+    return message
