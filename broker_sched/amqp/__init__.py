@@ -1,0 +1,1 @@
+"""The broker: topology, connections and their recovery, confirmed publishing."""

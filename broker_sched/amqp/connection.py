@@ -1,0 +1,205 @@
+"""pika's callbacks as awaitables."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import urlsplit
+
+import pika
+import pika.channel
+from pika import exceptions
+from pika.adapters.asyncio_connection import AsyncioConnection
+
+from broker_sched.amqp import faults, ladder, topology
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
+from broker_sched.model.errors import ConfigError
+
+HEARTBEAT = 10
+OPEN_TIMEOUT = 5
+CLOSE_TIMEOUT = 2
+
+OnMessage = Callable[[Any, Any, pika.BasicProperties, bytes], None]
+
+
+class Connection:
+    """One connection. Whatever uses it ends with it, and recovery opens another."""
+
+    def __init__(self, url: str, name: str) -> None:
+        self.blocked: str | None = None
+        self._loop = asyncio.get_running_loop()
+        self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
+        self.closed: asyncio.Future[Lost] = self._loop.create_future()
+        self._pika = AsyncioConnection(
+            _parameters(url, name),
+            on_open_callback=lambda _: settle(self._opened, None),
+            on_open_error_callback=self._on_closed,
+            on_close_callback=self._on_closed,
+            custom_ioloop=self._loop,
+        )
+
+    @classmethod
+    async def open(cls, url: str, name: str) -> "Connection":
+        self = cls(url, name)
+        try:
+            error = await self._opened
+        except asyncio.CancelledError:
+            self.abort()
+            raise
+        if error is not None:
+            raise _open_error(url, error)
+        self._pika.add_on_connection_blocked_callback(self._on_alarm)
+        self._pika.add_on_connection_unblocked_callback(self._on_alarm)
+        return self
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return faults.read_version((self._pika.server_properties or {}).get("version"))
+
+    async def channel(self) -> "Channel":
+        if not self._pika.is_open:
+            raise Lost("the connection is closed")
+        return await Channel(self._pika).opened()
+
+    async def declare(self, names: Names, queues: Iterable[str], *, with_ladder: bool) -> None:
+        declarations = topology.core(names, queues, self.version)
+        channel = await self.channel()
+        try:
+            for item in declarations + (ladder.levels(names) if with_ladder else []):
+                await channel.declare(item)
+        except Lost as lost:
+            raise faults.declaration_refused(lost) from None
+        channel.pika.close()
+
+    async def close(self) -> None:
+        """Sends what is buffered first, unless the broker has stopped reading."""
+        try:
+            if self._pika.is_open and not self.blocked:
+                self._pika.close()
+                await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)
+        finally:
+            self.abort()
+        await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)
+
+    def abort(self, why: str = "the connection was given up") -> None:
+        if not self._pika.is_closed:
+            # pika has no public way to drop a connection whose peer does not answer.
+            self._pika._terminate_stream(exceptions.StreamLostError(why))
+
+    def _on_alarm(self, _: object, frame: Any) -> None:
+        self.blocked = getattr(frame.method, "reason", None)
+
+    def _on_closed(self, _: object, error: BaseException) -> None:
+        settle(self._opened, error)
+        settle(self.closed, _lost(error))
+
+
+class Channel:
+    def __init__(self, connection: AsyncioConnection) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: set[asyncio.Future[Any]] = set()
+        self._opened = self._expect()
+        self.closed: asyncio.Future[Lost] = self._loop.create_future()
+        self.pika: pika.channel.Channel = connection.channel(
+            on_open_callback=lambda _: settle(self._opened, None)
+        )
+        self.pika.add_on_close_callback(lambda _, error: self.fail(_lost(error)))
+        # It means that the queue is gone, and starting over declares it again.
+        self.pika.add_on_cancel_callback(
+            lambda _: self.fail(Lost("the broker cancelled a consumer"))
+        )
+
+    async def opened(self) -> "Channel":
+        await self._opened
+        return self
+
+    @property
+    def is_open(self) -> bool:
+        return self.pika.is_open and not self.closed.done()
+
+    def check_open(self) -> None:
+        if not self.is_open:
+            raise self.closed.result() if self.closed.done() else Lost("the channel is closing")
+
+    async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls one of pika's channel methods, and returns the broker's answer."""
+        self.check_open()
+        answer = self._expect()
+        method(*args, callback=lambda frame: settle(answer, frame.method), **kwargs)
+        return await answer
+
+    async def consume(self, queue: str, on_message: OnMessage, prefetch: int) -> str:
+        await self.call(self.pika.basic_qos, prefetch_count=prefetch)
+        return str((await self.call(self.pika.basic_consume, queue, on_message)).consumer_tag)
+
+    async def ready_count(self, queue: str) -> int:
+        """The queue answers after its earlier deliveries, so those have arrived by then."""
+        return int((await self.call(self.pika.queue_declare, queue, passive=True)).message_count)
+
+    async def declare(self, item: Declaration) -> None:
+        match item:
+            case Exchange(name, kind, arguments):
+                await self.call(
+                    self.pika.exchange_declare, name, kind, durable=True, arguments=arguments
+                )
+            case Queue(name, arguments):
+                await self.call(self.pika.queue_declare, name, durable=True, arguments=arguments)
+            case Binding(source, destination, key, arguments, to_exchange):
+                bind = self.pika.exchange_bind if to_exchange else self.pika.queue_bind
+                await self.call(bind, destination, source, key, arguments)
+
+    def fail(self, lost: Lost) -> None:
+        settle(self.closed, lost)
+        for call in self._calls:
+            if not call.done():
+                call.set_exception(lost)
+
+    def _expect(self) -> asyncio.Future[Any]:
+        answer: asyncio.Future[Any] = self._loop.create_future()
+        self._calls.add(answer)
+        answer.add_done_callback(self._calls.discard)
+        return answer
+
+
+def settle(future: asyncio.Future[Any], value: object) -> None:
+    if not future.done():
+        future.set_result(value)
+
+
+def _parameters(url: str, name: str) -> pika.URLParameters:
+    try:
+        parameters = pika.URLParameters(urlsplit(url).geturl())
+    except (ValueError, TypeError, SyntaxError, OSError) as error:
+        raise ConfigError(f"BROKER_SCHED_URL has a bad option: {error}") from None
+    if parameters.heartbeat is None:
+        parameters.heartbeat = HEARTBEAT
+    parameters.socket_timeout = parameters.stack_timeout = OPEN_TIMEOUT
+    parameters.client_properties = {"connection_name": f"broker-sched {name}"}
+    return parameters
+
+
+def _open_error(url: str, error: BaseException) -> Exception:
+    # pika also says "probable" when a broker that is stopping drops the handshake.
+    if isinstance(error.__cause__, exceptions.ConnectionClosedByBroker):
+        if error.__cause__.reply_code == faults.ACCESS_REFUSED:
+            return faults.login_refused(url)
+        if "NOT_ALLOWED" in error.__cause__.reply_text:
+            return faults.vhost_refused(url)
+    if isinstance(error, exceptions.IncompatibleProtocolError):
+        return Lost(f"cannot reach the broker at {faults.address(url)}: it does not speak AMQP")
+    return Lost(f"cannot reach the broker at {faults.address(url)}: {_root_cause(error)}")
+
+
+def _root_cause(error: BaseException) -> str:
+    """pika wraps a socket's error in up to three layers."""
+    inner = getattr(error, "exceptions", None) or [getattr(error, "exception", None), *error.args]
+    for candidate in reversed(inner):
+        if isinstance(candidate, BaseException):
+            return _root_cause(candidate)
+    return str(error) or type(error).__name__
+
+
+def _lost(error: BaseException) -> Lost:
+    if isinstance(error, exceptions.ChannelClosedByBroker):
+        return Lost(error.reply_text, error.reply_code)
+    return Lost(getattr(error, "reply_text", None) or _root_cause(error))

@@ -1,0 +1,58 @@
+"""Which of the broker's refusals are worth another try, and how to word them."""
+
+import re
+from urllib.parse import unquote, urlsplit
+
+from broker_sched.model.errors import ConfigError
+
+ACCESS_REFUSED = 403
+NOT_FOUND = 404
+RESOURCE_LOCKED = 405
+PRECONDITION_FAILED = 406
+
+
+class Lost(Exception):
+    """A connection or channel is gone. `code` is set if the broker closed just the channel."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def address(url: str) -> str:
+    """The part of a URL that is safe to print."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def login_refused(url: str) -> ConfigError:
+    user = unquote(urlsplit(url).username or "guest")
+    return ConfigError(
+        f"the broker at {address(url)} refused the login of {user!r}: "
+        "check the user name and password in BROKER_SCHED_URL"
+    )
+
+
+def vhost_refused(url: str) -> ConfigError:
+    vhost = unquote(urlsplit(url).path[1:]) or "/"
+    return ConfigError(
+        f"the broker at {address(url)} refused the virtual host {vhost!r}: "
+        "check that it exists and that the user has permissions on it"
+    )
+
+
+def declaration_refused(lost: Lost) -> Exception:
+    if lost.code == PRECONDITION_FAILED:
+        return ConfigError(
+            f"a queue or exchange exists with other arguments ({lost}). Nothing was changed: "
+            "drain and delete it, or choose another BROKER_SCHED_NAMESPACE"
+        )
+    return permission_refused(lost) if lost.code == ACCESS_REFUSED else lost
+
+
+def permission_refused(lost: Lost) -> ConfigError:
+    return ConfigError(f"the broker's user lacks a permission ({lost})")
+
+
+def read_version(text: object) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", str(text))[:3])

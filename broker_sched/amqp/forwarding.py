@@ -1,0 +1,50 @@
+"""The properties with which a delivery can safely be published again."""
+
+from typing import Any
+
+import pika
+from pika import data, exceptions
+
+from broker_sched.model.marks import PREFIX, SUBMITTED
+from broker_sched.model.message import PERSISTENT
+
+# Not `user_id`, which must match the publisher, nor `expiration`, which would cut a wait short.
+_KEPT = (
+    "content_type",
+    "content_encoding",
+    "priority",
+    "correlation_id",
+    "reply_to",
+    "message_id",
+    "timestamp",
+    "type",
+    "app_id",
+)
+# With x-death attached, RabbitMQ 3.13 sees a cycle and drops the job. CC and BCC route copies.
+_DROPPED = {"x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC", "reason"}
+_DROPPED_PREFIXES = (PREFIX, "x-first-death-", "x-last-death-")
+# All properties share one 128 KiB frame, and a larger one closes the connection.
+_MOST_HEADER_BYTES = 64 * 1024
+
+
+def forwarded(properties: pika.BasicProperties, ours: dict[str, Any]) -> dict[str, Any]:
+    """The publisher's own properties and headers, with our headers replaced."""
+    received = properties.headers or {}
+    headers = {
+        name: value
+        for name, value in received.items()
+        if isinstance(name, str) and name not in _DROPPED and not name.startswith(_DROPPED_PREFIXES)
+    }
+    if headers and not _fit(headers):
+        headers = {}
+    if isinstance(submitted := received.get(SUBMITTED), int):
+        headers[SUBMITTED] = submitted
+    kept = {name: getattr(properties, name) for name in _KEPT}
+    return kept | {"delivery_mode": PERSISTENT, "headers": headers | ours}
+
+
+def _fit(headers: dict[str, Any]) -> bool:
+    try:
+        return data.encode_table([], headers) <= _MOST_HEADER_BYTES
+    except (exceptions.AMQPError, ValueError):
+        return False

@@ -1,0 +1,48 @@
+"""Publishing that goes on, across lost connections, until the broker has confirmed."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+from broker_sched.amqp import faults
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.link import Closable, Link
+from broker_sched.amqp.wire import Batch, Prepare, PublishingWire
+from broker_sched.model.message import Message
+from broker_sched.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Publishes(Closable, Protocol):
+    async def publish(self, batch: Batch) -> None: ...
+
+
+class Publisher:
+    """For workers and servers, which have no deadline and nobody to raise to."""
+
+    def __init__(self, settings: Settings, name: str, prepare: Prepare) -> None:
+        self.link = Link(
+            settings, name, lambda url: PublishingWire.open(url, name, prepare), patient=True
+        )
+
+    async def send(self, messages: list[Message]) -> None:
+        batch = Batch(messages)
+        pause = 0.05
+        while batch.unconfirmed:
+            try:
+                await (await self.link.get()).publish(batch)
+                trouble = "a queue refused it"
+            except Lost as lost:
+                trouble = str(lost)
+                if lost.code == faults.ACCESS_REFUSED:
+                    # A reply that we may not send must not hold up the job's record.
+                    batch.unconfirmed = {
+                        index: message
+                        for index, message in batch.unconfirmed.items()
+                        if not message.best_effort
+                    }
+            if batch.unconfirmed:
+                log.warning("a publish was not confirmed (%s); trying again", trouble)
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 3)

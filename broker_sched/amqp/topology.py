@@ -1,0 +1,91 @@
+"""The exchanges, queues and bindings of a namespace, as data that either library can declare."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from broker_sched.model.priority import Priority
+
+# RabbitMQ closes a channel that holds a delivery longer than this. Its default is 30 minutes.
+_CONSUMER_TIMEOUT_MS = 365 * 86_400_000
+
+
+@dataclass(frozen=True)
+class Exchange:
+    name: str
+    type: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Binding:
+    source: str
+    destination: str
+    routing_key: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    to_exchange: bool = False
+
+
+Declaration = Exchange | Queue | Binding
+
+
+class Names:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        self.jobs = f"{namespace}.jobs"
+        self.route = f"{namespace}.route"
+        self.events = f"{namespace}.events"
+        self.dead = f"{namespace}.dead"
+        self.control = f"{namespace}.control"
+        self.tracker = f"{namespace}.tracker"
+        self.aside = f"{namespace}.aside"
+        self.server = f"{namespace}.server"
+
+    def queue(self, name: str) -> str:
+        return f"{self.namespace}.queue.{name}"
+
+    def retry(self, level: int) -> str:
+        return f"{self.namespace}.retry.{level}"
+
+
+def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[Declaration]:
+    """All but the retry ladder. Jobs can enter only once their way is complete."""
+    classic = {"x-queue-type": "classic"}
+    recorded = {**classic, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
+    work: dict[str, Any] = {
+        **classic,
+        "x-max-priority": int(Priority.CRITICAL),
+        "x-dead-letter-exchange": names.dead,
+    }
+    if version < (4, 3):  # From 4.3 on, classic queues have no timeout and refuse the argument.
+        work["x-consumer-timeout"] = _CONSUMER_TIMEOUT_MS
+    declarations: list[Declaration] = [
+        Queue(names.aside, classic),
+        Queue(names.tracker, recorded),
+        Exchange(names.events, "fanout"),
+        Binding(names.events, names.tracker),
+        Queue(names.dead, recorded),
+        Exchange(names.dead, "fanout"),
+        Binding(names.dead, names.dead),
+        Queue(names.control, classic),
+        Exchange(names.control, "fanout"),
+        Binding(names.control, names.control),
+        Exchange(names.route, "direct", {"alternate-exchange": names.dead}),
+    ]
+    for queue in queues:
+        declarations += [
+            Queue(names.queue(queue), work),
+            Binding(names.route, names.queue(queue), queue),
+        ]
+    return [
+        *declarations,
+        Exchange(names.jobs, "fanout"),
+        Binding(names.jobs, names.route, to_exchange=True),
+        Binding(names.jobs, names.tracker),
+    ]

@@ -1,0 +1,128 @@
+"""Settings, from arguments, `BROKER_SCHED_*` variables and `.env`, in that order."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import filelock
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from broker_sched.model.errors import ConfigError, nearest
+
+PREFIX = "BROKER_SCHED_"
+STATE_FOLDER = ".broker-sched"
+URL_FILE = "url"
+BROKER_LOCK = "broker.lock"
+MIB = 1024 * 1024
+
+_AnyCase = BeforeValidator(lambda value: value.strip().lower() if type(value) is str else value)
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+# A job and its result can share one event, and RabbitMQ 4 takes 16 MiB.
+Size = Annotated[int, Field(ge=1024, le=6 * MIB)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_file=".env",
+        env_file_encoding="utf-8-sig",
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+        str_strip_whitespace=True,
+    )
+
+    url: SecretStr | None = None
+    namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "sched"
+    queue_type: Annotated[Literal["classic"], _AnyCase] = "classic"
+    database_url: SecretStr | None = None
+    connect_timeout: Seconds = 30
+    submit_timeout: Seconds = 10
+    request_timeout: Seconds = 10
+    max_job_size: Size = MIB
+    max_result_size: Size = MIB
+    unknown_task_timeout: Annotated[float, Field(ge=0, le=86400)] = 120
+    retention: Seconds = 7 * 86400
+    dead_retention: Seconds = 30 * 86400
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
+
+    @field_validator("url")
+    @classmethod
+    def _check_urls(cls, value: SecretStr | None) -> SecretStr | None:
+        for url in _split(value.get_secret_value()) if value is not None else ():
+            _check_url(url)
+        return value
+
+    def find_urls(self) -> list[str]:
+        """The configured brokers, else the private one running in this folder or above it."""
+        if self.url is not None:
+            return _split(self.url.get_secret_value())
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if url := running_broker(folder / STATE_FOLDER):
+                return [url]
+        return []
+
+    def urls(self) -> list[str]:
+        if urls := self.find_urls():
+            return urls
+        raise ConfigError(
+            f"no broker: set {PREFIX}URL to amqp://USER:PASSWORD@HOST:5672/, "
+            "or run `broker-sched dev` in this folder"
+        )
+
+
+def load_settings(**given: Any) -> Settings:
+    for name in given.keys() - Settings.model_fields.keys():
+        raise ConfigError(f"unknown setting {name!r}{nearest(name, Settings.model_fields)}")
+    try:
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        got = "" if name.endswith("url") else f", not {problem['input']!r}"
+        expected = problem["msg"].removeprefix("Value error, ")
+        raise ConfigError(f"{PREFIX}{name.upper()}: {expected}{got}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(".env is not UTF-8: save it again with that encoding") from None
+
+
+def state_folder() -> Path:
+    """Where this folder's private broker and default database live."""
+    folder = Path.cwd() / STATE_FOLDER
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    return folder
+
+
+def running_broker(folder: Path) -> str | None:
+    """The URL file counts only while its owner holds the lock: a killed one leaves it behind."""
+    try:
+        url = (folder / URL_FILE).read_text().strip()
+        with filelock.FileLock(folder / BROKER_LOCK, blocking=False):
+            return None
+    except filelock.Timeout:
+        return url
+    except OSError:
+        return None
+
+
+def _split(urls: str) -> list[str]:
+    return re.split(r"\s*,\s*(?=amqps?://)", urls.strip(), flags=re.IGNORECASE)
+
+
+def _check_url(url: str) -> None:
+    """Never quotes the URL: in a malformed one, any part may be the password."""
+    try:
+        parts = urlsplit(url)
+        well_formed = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+    except ValueError:
+        well_formed = False
+    if not well_formed:
+        raise ValueError(
+            "the host or port is malformed; percent-encode any of '/?#@[]' in the password"
+        )
+    if parts.scheme not in ("amqp", "amqps") or not parts.hostname:
+        raise ValueError("expected amqp://USER:PASSWORD@HOST:PORT/VHOST, or the same with amqps")
