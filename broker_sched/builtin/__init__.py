@@ -1,0 +1,1 @@
+"""The executors that ship with the package, written on the same hooks as anybody's."""

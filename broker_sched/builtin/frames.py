@@ -1,0 +1,38 @@
+"""What a worker and its child process say to each other, one line of JSON at a time."""
+
+from typing import Any
+
+import msgspec
+
+from broker_sched.model import codec
+from broker_sched.model.job import Job
+from broker_sched.model.outcome import Outcome, Progress
+from broker_sched.tasks.loading import Locator
+
+
+class Setup(msgspec.Struct):
+    locator: Locator
+    path: list[str]
+    argv: list[str]
+    max_result_size: int
+    log_level: str
+    log_format: str
+
+
+class Order(msgspec.Struct):
+    job: Job
+    id: str
+    queue: str
+    attempt: int
+    max_retries: int
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    """With nothing set, it says that the child is ready."""
+
+    progress: Progress | None = None
+    outcome: Outcome | None = None
+
+
+def line(frame: Any) -> bytes:
+    return codec.encode(frame) + b"\n"

@@ -1,0 +1,133 @@
+"""One attempt at one job, as an executor gets it. Nothing here may run on a connection's loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from broker_sched.model import codec
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.job import Job
+from broker_sched.model.outcome import Outcome, describe, failure
+from broker_sched.model.retry import RetryLater
+from broker_sched.model.states import Reason
+from broker_sched.tasks.context import CURRENT, CurrentJob
+from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.signature import Arguments
+from broker_sched.tasks.values import Misfit
+
+_NO_RESULT = Outcome(msgspec.Raw(b"null"))
+
+
+class Execution:
+    """What an executor's `run` gets."""
+
+    __slots__ = ("_deadline", "_job", "_max_result_size", "_refusal", "_task", "job")
+
+    def __init__(
+        self, task: TaskDefinition, job: Job, current: CurrentJob, max_result_size: int
+    ) -> None:
+        self.job = current
+        """The same as `current_job()`."""
+        self._task = task
+        self._job = job
+        self._max_result_size = max_result_size
+        self._deadline: asyncio.Timeout | None = None
+        self._refusal: InvalidJob | None = None
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        return self._task.function
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The task's `executor_options`."""
+        return self._task.executor_options
+
+    def arguments(self) -> Arguments:
+        """The job's `args` and `kwargs`, converted to the function's hints."""
+        try:
+            return self._task.signature.load(self._job.args, self._job.kwargs)
+        except InvalidJob as refusal:
+            self._refusal = refusal
+            raise
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Stops the job's timeout while the executor gets ready, for example starts a process."""
+        deadline, loop = self._deadline, asyncio.get_running_loop()
+        if deadline is None or (when := deadline.when()) is None:
+            yield
+            return
+        left = when - loop.time()
+        deadline.reschedule(None)
+        try:
+            yield
+        finally:
+            deadline.reschedule(loop.time() + left)
+
+
+def run_plain(execution: Execution) -> Outcome:
+    """Calls a `def`. The caller provides a context of its own for the job."""
+    CURRENT.set(execution.job)
+    try:
+        args, kwargs = execution.arguments()
+        return _returned(execution, execution._task.function(*args, **kwargs))  # type: ignore[misc]
+    except BaseException as error:
+        return _raised(execution, error)
+
+
+async def run_async(
+    execution: Execution, run: Callable[[Execution], Any], timeout: float | None
+) -> Outcome:
+    """Awaits an executor's `run`, and cancels it when the timeout is up."""
+    CURRENT.set(execution.job)
+    try:
+        if timeout is None:
+            return _returned(execution, await run(execution))
+        async with asyncio.timeout(timeout) as execution._deadline:
+            value = await run(execution)
+        return _returned(execution, value)
+    except BaseException as error:
+        if execution._deadline is not None and execution._deadline.expired():
+            return failure(Reason.TIMEOUT, f"the job did not finish within {timeout:g} s")
+        return _raised(execution, error)
+
+
+async def await_function(execution: Execution) -> Any:
+    args, kwargs = execution.arguments()
+    return await execution._task.function(*args, **kwargs)  # type: ignore[misc]
+
+
+def _returned(execution: Execution, value: Any) -> Outcome:
+    if type(value) is Outcome:  # From a child process, which has been through all this.
+        return value
+    try:
+        result = execution._task.signature.result.dump(value)
+        codec.check_limits(result, "result", execution._max_result_size)
+    except InvalidJob as error:
+        return failure(Reason.INVALID_RESULT, str(error))
+    except Misfit as misfit:
+        return failure(Reason.INVALID_RESULT, f"the result does not fit: {misfit}")
+    return _NO_RESULT if value is None else Outcome(msgspec.Raw(result))
+
+
+def _raised(execution: Execution, error: BaseException) -> Outcome:
+    if error is execution._refusal:  # Not one that the task got from a submit of its own.
+        return failure(Reason.INVALID_ARGUMENTS, str(error))
+    _hide_our_frames(error)
+    if isinstance(error, RetryLater):
+        return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=error.after)
+    hopeless = isinstance(error, execution._task.retry.give_up_on)
+    return Outcome(
+        reason=Reason.NOT_RETRYABLE if hopeless else Reason.EXCEPTION, error=describe(error)
+    )
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    BaseException.with_traceback(error, trace)

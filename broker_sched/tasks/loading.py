@@ -1,0 +1,109 @@
+"""Finding an app by its `module:attribute`, in a command or in a child process."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from broker_sched.model.errors import BrokerSchedError, ConfigError, nearest
+from broker_sched.settings import Settings
+from broker_sched.tasks.definition import MAIN_IN_CHILD
+
+if TYPE_CHECKING:
+    from broker_sched.tasks.registry import Registry
+
+
+class BaseApp:
+    """An `App`, as the layers below it see one."""
+
+    _registry: "Registry"
+
+    @property
+    def _settings(self) -> Settings:
+        raise NotImplementedError
+
+
+class Locator(msgspec.Struct):
+    """How another process gets hold of the same app."""
+
+    module: str
+    attribute: str
+    script: str | None = None
+    """The file, if the module is the script that is running."""
+
+
+def parse(spec: str) -> Locator:
+    """Also takes what a shell completes: `pkg/tasks.py:app`, and `tasks` for `tasks:app`."""
+    module, _, attribute = (part.strip() for part in spec.partition(":"))
+    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(module.split(".")):
+        raise ConfigError(f"APP must be module:attribute, like tasks:app, not {spec!r}")
+    return Locator(module, attribute or "app")
+
+
+def load(locator: Locator) -> BaseApp:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    with importing(locator.module):
+        module = _run_script(locator) if locator.script else importlib.import_module(locator.module)
+    app = getattr(module, locator.attribute, None)
+    if not isinstance(app, BaseApp):
+        apps = [name for name, value in vars(module).items() if isinstance(value, BaseApp)]
+        raise ConfigError(
+            f"module {locator.module!r} has no App named {locator.attribute!r}"
+            + nearest(locator.attribute, apps)
+        )
+    app._registry.load()
+    return app
+
+
+def locate(app: BaseApp) -> Locator | None:
+    """None if no module holds the app, as in a notebook or inside a function."""
+    functions = (task.function for task in app._registry.tasks.values())
+    homes = [function.__module__ for function in functions if function]
+    # If the script defines tasks, only running it again registers them.
+    for name in [*sorted(homes, key=lambda home: home != "__main__"), *list(sys.modules)]:
+        module = sys.modules.get(name)
+        if (file := getattr(module, "__file__", None)) and Path(file).is_file():
+            for attribute, value in list(vars(module).items()):
+                if value is app and name != "__main__":
+                    return Locator(name, attribute)
+                if value is app:
+                    spec = module and module.__spec__
+                    return Locator(spec.name if spec else Path(file).stem, attribute, file)
+    return None
+
+
+@contextlib.contextmanager
+def importing(module: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokerSchedError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"there is no module {module!r} in {Path.cwd()} or on the path"
+            ) from None
+        raise ConfigError(
+            f"module {module!r} does not import: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _run_script(locator: Locator) -> ModuleType:
+    """Under another name than `__main__`, so that the script's guarded part stays out."""
+    module = ModuleType(MAIN_IN_CHILD)
+    module.__file__ = locator.script
+    if "." in locator.module:
+        module.__spec__ = importlib.util.find_spec(locator.module)
+        module.__package__ = locator.module.rpartition(".")[0]
+    sys.modules[MAIN_IN_CHILD] = module
+    script = Path(str(locator.script))
+    exec(compile(script.read_bytes(), script, "exec"), vars(module))
+    return module

@@ -1,0 +1,79 @@
+"""What a worker needs from an app: its tasks, its hooks and its plugins."""
+
+import importlib
+import inspect
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from broker_sched.model.errors import ConfigError
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.loading import importing
+
+log = logging.getLogger(__name__)
+
+Hook = Callable[[], Any]
+RunCoroutine = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+class Registry:
+    def __init__(self, include: Sequence[str], plugins: Sequence[object]) -> None:
+        self.tasks: dict[str, TaskDefinition] = {}
+        self.plugins = plugins
+        self.start_hooks: list[Hook] = []
+        self.stop_hooks: list[Hook] = []
+        self._include = [include] if isinstance(include, str) else include
+
+    def add(self, task: TaskDefinition) -> None:
+        if first := self.tasks.get(task.name):
+            raise ConfigError(
+                f"two tasks are named {task.name!r}: {_place(first)} and {_place(task)}"
+            )
+        self.tasks[task.name] = task
+
+    def queues(self) -> list[str]:
+        return sorted({DEFAULT_QUEUE, *(task.queue for task in list(self.tasks.values()))})
+
+    def load(self) -> None:
+        """Imports the included modules, which register their tasks."""
+        for module in self._include:
+            with importing(module):
+                importlib.import_module(module)
+
+    def check(self) -> None:
+        """Finds a hint that cannot work now, rather than at the task's first job."""
+        for task in self.tasks.values():
+            task.signature  # noqa: B018
+
+    def run_start_hooks(self, run: RunCoroutine) -> None:
+        """Plain hooks run on this thread; `run` takes the others to the loop of the tasks."""
+        for hook in self.start_hooks:
+            try:
+                _call(hook, run)
+            except Exception as error:
+                raise ConfigError(
+                    f"the worker start hook {_name(hook)} raised {type(error).__name__}: {error}"
+                ) from error
+
+    def run_stop_hooks(self, run: RunCoroutine) -> None:
+        for hook in reversed(self.stop_hooks):
+            try:
+                _call(hook, run)
+            except Exception:
+                log.exception("the worker stop hook %s failed", _name(hook))
+
+
+def _call(hook: Hook, run: RunCoroutine) -> None:
+    if inspect.iscoroutine(returned := hook()):
+        run(returned)
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", None) or repr(function)
+
+
+def _place(task: TaskDefinition) -> str:
+    if task.function is None:
+        return "one without a function"
+    return f"{task.function.__module__}.{_name(task.function)}"

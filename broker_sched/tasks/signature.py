@@ -1,0 +1,95 @@
+"""A task's parameters and result, checked and converted by its type hints."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+
+from broker_sched.model.errors import ConfigError, InvalidJob, nearest
+from broker_sched.model.states import Reason
+from broker_sched.tasks.values import ANY, Misfit, Shape
+
+Arguments = tuple[list[Any], dict[str, Any]]
+_Parameter = inspect.Parameter
+
+
+class Signature:
+    def __init__(self, task: str, function: Callable[..., Any]) -> None:
+        self._task = task
+        self._signature = inspect.signature(function)
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+        except NameError as error:
+            raise ConfigError(
+                f"task {task!r} has a type hint that cannot be resolved ({error}): "
+                "import it at module level, outside `if TYPE_CHECKING`"
+            ) from None
+        self._shapes = {name: self._shape(name, hints) for name in self._signature.parameters}
+        self.result = self._shape("return", hints)
+        # Binding is slow, and a task is called in only a few ways.
+        self._parameters_for = functools.lru_cache(maxsize=64)(self._bind)
+
+    def load(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return self._convert(Shape.load, args, kwargs)
+
+    def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return self._convert(Shape.to_data, args, kwargs)
+
+    def _convert(
+        self, convert: Callable[[Shape, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Arguments:
+        parameters = self._parameters_for(len(args), *kwargs)
+        values = []
+        for parameter, value in zip(parameters, (*args, *kwargs.values()), strict=True):
+            try:
+                values.append(convert(self._shapes[parameter], value))
+            except Misfit as misfit:
+                raise self._refusal(f"argument {parameter!r}: {misfit}") from None
+        if not kwargs:
+            return values, {}
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def _bind(self, positional: int, /, *keywords: str) -> list[str]:
+        """The parameter that takes each argument."""
+        parameters = self._signature.parameters
+        if not any(p.kind is _Parameter.VAR_KEYWORD for p in parameters.values()):
+            for keyword in set(keywords) - parameters.keys():
+                raise self._refusal(f"no parameter {keyword[:100]!r}{nearest(keyword, parameters)}")
+        try:
+            bound = self._signature.bind(
+                *range(positional), **{name: positional + n for n, name in enumerate(keywords)}
+            )
+        except TypeError as error:
+            raise self._refusal(str(error)) from None
+        takers: dict[int, str] = {}
+        for name, taken in bound.arguments.items():
+            indexes = taken.values() if isinstance(taken, dict) else taken
+            takers |= dict.fromkeys([indexes] if isinstance(indexes, int) else indexes, name)
+        return [takers[index] for index in range(len(takers))]
+
+    def _shape(self, name: str, hints: dict[str, Any]) -> Shape:
+        if hints.get(name, Any) in (Any, typing.NoReturn, typing.Never):
+            return ANY
+        try:
+            return Shape(hints[name])
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            raise ConfigError(
+                f"task {self._task!r}: the hint of {name!r}, {hints[name]!r}, cannot travel as "
+                f"JSON. {error.message.splitlines()[0].partition('. Set ')[0]}"
+            ) from None
+
+    def _refusal(self, cause: str) -> InvalidJob:
+        return InvalidJob(
+            f"the arguments do not fit task {self._task!r}: {cause}", Reason.INVALID_ARGUMENTS
+        )
+
+
+def _anything(*args: Any, **kwargs: Any) -> Any: ...
+
+
+def untyped(task: str) -> Signature:
+    """For a task whose function is not here."""
+    return Signature(task, _anything)
