@@ -1,0 +1,1 @@
+"""A consuming process: intake, the life of one job, settling and shutdown."""

@@ -1,0 +1,88 @@
+"""A job message in this worker's hands, from its arrival to its acknowledgement."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import pika
+
+from broker_sched.amqp.acks import Acks
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.job import Job, id_from_property, identify, new_id, read_job
+from broker_sched.model.marks import SUBMITTED, read_marks
+from broker_sched.model.outcome import Progress
+from broker_sched.tasks.context import CurrentJob
+from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.execution import Execution
+
+if TYPE_CHECKING:
+    from broker_sched.worker.runners import Runner
+
+
+class Delivery:
+    # Most deliveries keep these defaults, and this is the hot path.
+    job: Job | None = None
+    task: TaskDefinition | None = None
+    runner: "Runner"
+    timeout: float | None = None
+    started_at: float | None = None
+    progress: Progress | None = None
+    reported: Progress | None = None
+    updates = 0
+    """How many `running` events were sent."""
+    is_settled = False
+
+    def __init__(
+        self,
+        acks: Acks["Delivery"],
+        method: Any,
+        queue: str,
+        properties: pika.BasicProperties,
+        body: bytes,
+    ) -> None:
+        self.acks = acks
+        self.tag: int = method.delivery_tag
+        self.consumer: str = method.consumer_tag
+        self.queue = queue
+        self.properties = properties
+        self.body = body
+        self.marks = read_marks(properties.headers)
+        self.picked_at = self.waiting_since = time.time()
+        acks.unsettled[self.tag] = self
+
+    def read(self, max_size: int) -> InvalidJob | None:
+        """Gives the delivery an id in any case, and returns why its job cannot run, if so."""
+        problem = None
+        try:
+            job = self.job = read_job(self.body, max_size)
+            self.task_name: str | None = job.task
+            given = job.id or id_from_property(self.properties.message_id)
+        except InvalidJob as error:
+            problem = error
+            given, self.task_name = identify(self.body, self.properties.message_id)
+        self.is_anonymous = given is None
+        self.id = given or new_id()
+        return problem
+
+    @property
+    def max_retries(self) -> int:
+        assert self.job is not None
+        assert self.task is not None
+        return self.task.retry.max_retries if self.job.max_retries is None else self.job.max_retries
+
+    @property
+    def fingerprint(self) -> tuple[object, ...]:
+        """Equal for a message and its redelivery."""
+        return self.id, self.marks, self.body, repr((self.properties.headers or {}).get(SUBMITTED))
+
+    def execution(self, max_result_size: int) -> Execution:
+        job, task = self.job, self.task
+        assert job is not None
+        assert task is not None
+        current = CurrentJob(
+            *(self.id, job.task, self.queue, self.marks.attempt, self.max_retries, job.meta or {}),
+            self._note,
+        )
+        return Execution(task, job, current, max_result_size)
+
+    def _note(self, progress: Progress) -> None:
+        self.progress = progress

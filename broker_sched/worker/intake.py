@@ -1,0 +1,181 @@
+"""The consumers on one connection: how much they fetch, and what goes back to the queue.
+
+RabbitMQ applies a prefetch only to a new consumer, so changing it means cancelling and consuming
+again. What the old consumer delivered stays valid, and comes on top of the new limit.
+"""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pika
+
+from broker_sched.amqp.acks import Acks
+from broker_sched.amqp.connection import Channel
+from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.pace import SLOW, Pace
+from broker_sched.worker.slots import Slots
+
+_LONGEST_WAIT = 1.0
+
+
+class Intake:
+    def __init__(
+        self,
+        channel: Channel,
+        queues: list[str],
+        queue_name: Callable[[str], str],
+        slots: Slots,
+        pace: Pace,
+        admit: Callable[[Delivery, bool], None],
+        hand_back: Callable[[Delivery], None],
+    ) -> None:
+        self.acks: Acks[Delivery] = Acks(channel)
+        self.is_draining = False
+        self.has_let_go = False
+        self._channel = channel
+        self._queues = {queue: queue_name(queue) for queue in queues}
+        self._slots = slots
+        self._pace = pace
+        self._admit = admit
+        self._hand_back = hand_back
+        self._consumers: list[str] = []
+        self._prefetch = 0
+        self._fill_is_due = False
+        self._recounting: list[Delivery] = []
+        self._solitary: Delivery | None = None
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether a free slot needs `adjust` to get a job."""
+        return self._prefetch < self._slots.size
+
+    def hold_until_settled(self, delivery: Delivery) -> None:
+        """Starts no job before the broker has this ack: a crash now would double the message."""
+        self._recounting.append(delivery)
+        self._slots.is_paused = True
+
+    def run_alone(self, delivery: Delivery) -> None:
+        if self._solitary is None:
+            self._solitary = delivery
+            self._slots.is_paused = True
+        else:
+            self._hand_back(delivery)
+
+    async def has_backlog(self) -> bool:
+        counts = [await self._channel.ready_count(name) for name in self._queues.values()]
+        return any(counts) or bool(self.acks.unsettled)
+
+    async def adjust(self) -> None:
+        """Brings the consumers in line with the work. It runs every tick, never twice at once."""
+        if self.is_draining:
+            await self._let_go()
+        elif self._solitary is not None and not self._solitary.is_settled:
+            await self._clear_the_way(self._solitary)
+        else:
+            self._solitary = None
+            await self._resize()
+            await self._resume()
+
+    async def _resize(self) -> None:
+        size, now = self._slots.size, time.time()
+        slow = sum(now - (d.started_at or now) > SLOW for d in self._slots.running())
+        extra = self._pace.extra(size - slow)
+        if self._prefetch > size + 2 * extra:
+            await self._cancel()
+            # These would wait too long at the new pace, while more urgent jobs stay unseen.
+            await self._return(self._slots.waiting()[2 * extra :])
+        await self._return(await self._overdue(now))
+        held = len(self._slots)
+        if extra:
+            if self._prefetch < size + extra / 2 and held < size + extra:
+                await self._consume(size + extra)
+        elif self.is_tight and held < size and self._prefetch + self._held_by_old() < size:
+            await self._consume(size - held)
+
+    async def _overdue(self, now: float) -> list[Delivery]:
+        waiting = self._slots.waiting()
+        overdue = [d for d in waiting if now - d.waiting_since > _LONGEST_WAIT]
+        if overdue and len(self._queues) > 1:
+            # Comparing queues means holding the first job of each. Behind a backlog it would lose
+            # its turn for nothing: other workers have work, and it is next in line here.
+            for queue, first in {d.queue: d for d in reversed(waiting)}.items():
+                is_next = first in overdue and first.picked_at >= self._slots.newest_started
+                if is_next and await self._channel.ready_count(self._queues[queue]):
+                    first.waiting_since = now
+                    overdue.remove(first)
+        return overdue
+
+    async def _return(self, deliveries: list[Delivery]) -> None:
+        if deliveries:
+            await self._cancel()  # Or they would come straight back.
+            for delivery in self._slots.withdraw(set(deliveries).__contains__):
+                self._hand_back(delivery)
+
+    async def _let_go(self) -> None:
+        await self._cancel()
+        await self._return(self._slots.waiting())
+        if (solitary := self._solitary) and solitary.started_at is None:
+            self._solitary = None
+            self._hand_back(solitary)
+        self.has_let_go = True
+
+    async def _clear_the_way(self, solitary: Delivery) -> None:
+        if solitary.started_at is None:
+            await self._cancel()
+            await self._return(self._slots.waiting())
+            if len(self.acks.unsettled) == 1 and not self._slots:
+                await self._round_trip()
+                self._slots.add(solitary)
+                self._unpause()
+
+    async def _resume(self) -> None:
+        if recounted := len(self._recounting):
+            if not all(delivery.is_settled for delivery in self._recounting):
+                return
+            await self._round_trip()
+            del self._recounting[:recounted]
+        if not self._recounting and self._solitary is None:
+            self._unpause()
+
+    def _unpause(self) -> None:
+        self._slots.is_paused = self.is_draining
+        self._slots.fill()
+
+    async def _consume(self, prefetch: int) -> None:
+        await self._cancel()
+        several = len(self._queues) > 1
+        if several:  # See each queue's best job before any starts.
+            self._slots.is_paused = True
+        for queue, name in self._queues.items():
+            on_message = functools.partial(self._on_message, queue)
+            self._consumers.append(await self._channel.consume(name, on_message, prefetch))
+        self._prefetch = prefetch
+        if several:
+            await self.has_backlog()
+
+    async def _cancel(self) -> None:
+        self._prefetch = 0
+        while self._consumers:
+            await self._channel.call(self._channel.pika.basic_cancel, self._consumers.pop())
+
+    async def _round_trip(self) -> None:
+        await self._channel.ready_count(next(iter(self._queues.values())))
+
+    def _held_by_old(self) -> int:
+        held = self._slots.running() + self._slots.waiting()
+        return sum(delivery.consumer not in self._consumers for delivery in held)
+
+    def _on_message(
+        self, queue: str, _: object, method: Any, properties: pika.BasicProperties, body: bytes
+    ) -> None:
+        self._admit(Delivery(self.acks, method, queue, properties, body), method.redelivered)
+        if not self._fill_is_due:  # After the whole read, so that its best job goes first.
+            self._fill_is_due = True
+            asyncio.get_running_loop().call_soon(self._fill)
+
+    def _fill(self) -> None:
+        self._fill_is_due = False
+        self._slots.fill()

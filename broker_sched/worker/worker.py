@@ -1,0 +1,223 @@
+"""One worker: the life of a job from delivery to acknowledgement, and the drain at the end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Sequence
+
+from broker_sched.amqp import faults
+from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.link import Link
+from broker_sched.amqp.publisher import Publisher
+from broker_sched.amqp.topology import Names
+from broker_sched.amqp.wire import Wire
+from broker_sched.hooks import WorkerInfo
+from broker_sched.loops import first_of, wait_for
+from broker_sched.model.errors import nearest
+from broker_sched.model.outcome import Outcome, failure
+from broker_sched.model.states import Reason
+from broker_sched.settings import Settings
+from broker_sched.tasks.loading import Locator
+from broker_sched.tasks.registry import Registry
+from broker_sched.worker import consequences, crashes
+from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.intake import Intake
+from broker_sched.worker.pace import Pace
+from broker_sched.worker.runners import Runners
+from broker_sched.worker.settler import Settler
+from broker_sched.worker.slots import Slots
+
+log = logging.getLogger("broker_sched.worker")
+
+_TICK = 0.05
+
+
+class Worker:
+    """Made and used on the loop that owns its connections."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        settings: Settings,
+        locator: Locator | None,
+        queues: Sequence[str],
+        concurrency: int,
+    ) -> None:
+        registry.check()
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._registry = registry
+        self._settings = settings
+        self._names = Names(settings.namespace)
+        self._queues = list(dict.fromkeys(queues)) or registry.queues()
+        loop = asyncio.get_running_loop()
+        self._slots = Slots(concurrency, lambda: loop.call_soon_threadsafe(self._collect))
+        info = WorkerInfo(self._name, concurrency, settings, locator)
+        self._runners = Runners(registry, info, self._slots)
+        name = f"worker {self._name}"
+        self._link = Link(
+            settings, name, lambda url: Wire.open(url, name, self._declare), patient=True
+        )
+        self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
+        self._settler = Settler(self._publisher, self._names.events, self._name)
+        self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
+        self._redeliveries = crashes.Redeliveries()
+        self._pace = Pace()
+        self._intake: Intake | None = None
+        self._is_draining = False
+        self._nudge = asyncio.Event()
+
+    # The life of a job
+
+    def _admit(self, delivery: Delivery, redelivered: bool) -> None:
+        intake = self._intake
+        assert intake is not None
+        problem = delivery.read(self._settings.max_job_size)
+        if not redelivered:
+            self._redeliveries.streak = 0
+        elif self._redeliveries.adopt(delivery):
+            return
+        elif problem is None and self._redeliveries.suspects(delivery):
+            intake.hold_until_settled(delivery)
+            self._hand_back(delivery, suspected=True)
+            return
+        job, suspect = delivery.job, delivery.marks.suspect
+        if problem is not None or job is None:
+            assert problem is not None
+            self._refuse(delivery, problem.reason, str(problem))
+        elif (task := self._registry.tasks.get(job.task)) is None:
+            hint = nearest(job.task, self._registry.tasks)
+            self._refuse(delivery, Reason.UNKNOWN_TASK, f"no task is named {job.task!r}{hint}")
+        elif suspect >= crashes.GUILTY:
+            self._refuse(delivery, Reason.CRASHED, f"{suspect} workers died while they held it")
+        else:
+            delivery.task = task
+            delivery.timeout = job.timeout or task.timeout
+            delivery.runner = self._runners.pick(
+                task.executor_for(delivery.timeout), isolate=suspect >= crashes.ISOLATED
+            )
+            if suspect >= crashes.SOLITARY:
+                intake.run_alone(delivery)
+            else:
+                self._slots.add(delivery)
+
+    def _collect(self) -> None:
+        finished = self._slots.collect()
+        seconds, size = 0.0, 0
+        for delivery, outcome, finished_at in finished:
+            seconds += finished_at - (delivery.started_at or finished_at)
+            size += len(delivery.body) + len(outcome.result)
+            self._settle(delivery, outcome, finished_at)
+        self._settler.flush()
+        self._pace.observe(len(finished), seconds, size)
+        if self._intake is not None and self._intake.is_tight:
+            self._nudge.set()
+
+    def _refuse(self, delivery: Delivery, reason: Reason, message: str) -> None:
+        self._settle(delivery, failure(reason, message), delivery.picked_at)
+
+    def _settle(self, delivery: Delivery, outcome: Outcome, now: float) -> None:
+        self._settler.settle(delivery, self._rules.ended(delivery, outcome, now))
+
+    def _hand_back(self, delivery: Delivery, *, suspected: bool = False) -> None:
+        self._settler.settle(delivery, self._rules.handed_back(delivery, suspected=suspected))
+
+    def _report_running(self) -> None:
+        """Once a tick, so that a job which ends sooner needs one event and not two."""
+        if not self._settler.is_idle and self._publisher.link.current is None:
+            return  # Progress must not pile up while the broker is away.
+        for delivery in self._slots.running():
+            is_news = not delivery.updates or delivery.progress is not delivery.reported
+            # A job with no id would get another one after a crash, and leave this row running.
+            if is_news and not delivery.is_anonymous:
+                delivery.reported = delivery.progress
+                self._settler.report(consequences.running(delivery))
+                delivery.updates += 1
+
+    # The life of the worker
+
+    async def start(self) -> None:
+        """Raises if it cannot work. Call `close` in any case."""
+        await self._link.get_within(self._settings.connect_timeout)
+        await self._publisher.link.get_within(self._settings.connect_timeout)
+        await self._runners.start()
+        log.info(
+            "worker %s is ready: %d tasks, %d slots, queues %s",
+            *(self._name, len(self._registry.tasks), self._slots.size, ", ".join(self._queues)),
+        )
+
+    async def work(self) -> None:
+        """Consumes, across lost connections, until it is cancelled."""
+        while True:
+            channel = (await self._link.get()).channel
+            intake = self._intake = Intake(
+                *(channel, self._queues, self._names.queue, self._slots, self._pace),
+                *(self._admit, self._hand_back),
+            )
+            intake.is_draining = self._is_draining
+            try:
+                while True:
+                    channel.check_open()
+                    self._nudge.clear()
+                    await intake.adjust()
+                    self._report_running()
+                    self._redeliveries.forget_old()
+                    await wait_for(self._nudge, _TICK)
+            except Lost as lost:
+                if lost.code == faults.ACCESS_REFUSED:
+                    raise faults.permission_refused(lost) from None
+                log.warning("worker %s lost the broker: %s", self._name, lost)
+            await self._link.close()
+            self._slots.withdraw()  # The broker has taken them back.
+            self._redeliveries.connection_lost(list(intake.acks.unsettled.values()))
+
+    async def until_idle(self) -> None:
+        """Returns once the queues are empty and no job is under way."""
+        while True:
+            with contextlib.suppress(Lost):
+                if self._intake is not None and not await self._intake.has_backlog():
+                    return
+            await asyncio.sleep(_TICK)
+
+    async def drain(self, grace: float, hurry: asyncio.Event) -> None:
+        """Lets running jobs finish and hands back the rest. `work` must still be running."""
+        self._is_draining = self._slots.is_paused = True
+        if self._intake is not None:
+            self._intake.is_draining = True
+        self._nudge.set()
+        if running := len(self._slots.running()):
+            log.info("draining: %d running jobs have %g s to finish", running, grace)
+        await first_of(self._until_none_runs(), wait_for(hurry, grace))
+        abandoned = self._slots.abandon()
+        self._collect()
+        if abandoned:
+            log.warning("handing back %d unfinished jobs; no retry is spent", len(abandoned))
+            await self._runners.interrupt()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._until_let_go(), self._settings.submit_timeout)
+        for delivery in abandoned:
+            self._hand_back(delivery)
+        if not await self._settler.finish(self._settings.submit_timeout):
+            log.warning("the broker did not confirm the last outcomes; those jobs will run again")
+
+    async def close(self) -> None:
+        self._slots.withdraw()
+        self._slots.abandon()
+        await self._settler.finish(0)
+        await self._link.close()
+        await self._publisher.link.close()
+        await self._runners.stop()
+
+    async def _until_none_runs(self) -> None:
+        while self._slots.running():
+            await asyncio.sleep(_TICK / 5)
+
+    async def _until_let_go(self) -> None:
+        while (intake := self._intake) and intake.acks.channel.is_open and not intake.has_let_go:
+            await asyncio.sleep(_TICK / 5)
+
+    async def _declare(self, connection: Connection) -> None:
+        queues = {*self._queues, *self._registry.queues()}
+        await connection.declare(self._names, sorted(queues), with_ladder=True)
