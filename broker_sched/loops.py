@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -21,6 +21,10 @@ class LoopThread:
         self.loop = new_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         # An empty context, so that what outlives this call does not log as the caller's job.
@@ -96,9 +100,18 @@ async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
 
 async def first_of(*works: Coroutine[Any, Any, Any]) -> None:
     """Runs all until one ends, cancels the others, and raises what the first raised."""
+    await _together(works, asyncio.FIRST_COMPLETED)
+
+
+async def all_of(*works: Coroutine[Any, Any, Any]) -> None:
+    """Like a task group, but it raises the first error itself rather than a group."""
+    await _together(works, asyncio.FIRST_EXCEPTION)
+
+
+async def _together(works: Sequence[Coroutine[Any, Any, Any]], until: str) -> None:
     tasks = [asyncio.create_task(work) for work in works]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(tasks, return_when=until)
     finally:
         for task in tasks:
             task.cancel()

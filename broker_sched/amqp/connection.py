@@ -61,14 +61,18 @@ class Connection:
             raise Lost("the connection is closed")
         return await Channel(self._pika).opened()
 
-    async def declare(self, names: Names, queues: Iterable[str], *, with_ladder: bool) -> None:
+    async def declare(self, names: Names, queues: Iterable[str]) -> None:
         declarations = topology.core(names, queues, self.version)
-        channel = await self.channel()
         try:
-            for item in declarations + (ladder.levels(names) if with_ladder else []):
-                await channel.declare(item)
+            await self.declare_all(declarations + ladder.levels(names))
         except Lost as lost:
             raise faults.declaration_refused(lost) from None
+
+    async def declare_all(self, declarations: list[Declaration]) -> None:
+        channel = await self.channel()
+        for item in declarations:
+            await channel.declare(item)
+        channel.check_open()
         channel.pika.close()
 
     async def close(self) -> None:
@@ -120,6 +124,9 @@ class Channel:
     def check_open(self) -> None:
         if not self.is_open:
             raise self.closed.result() if self.closed.done() else Lost("the channel is closing")
+
+    async def until_lost(self) -> None:
+        raise await asyncio.shield(self.closed)
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls one of pika's channel methods, and returns the broker's answer."""
@@ -186,8 +193,8 @@ def _open_error(url: str, error: BaseException) -> Exception:
         if "NOT_ALLOWED" in error.__cause__.reply_text:
             return faults.vhost_refused(url)
     if isinstance(error, exceptions.IncompatibleProtocolError):
-        return Lost(f"cannot reach the broker at {faults.address(url)}: it does not speak AMQP")
-    return Lost(f"cannot reach the broker at {faults.address(url)}: {_root_cause(error)}")
+        return faults.unreachable(url, "it does not speak AMQP")
+    return faults.unreachable(url, _root_cause(error))
 
 
 def _root_cause(error: BaseException) -> str:

@@ -10,6 +10,8 @@ NOT_FOUND = 404
 RESOURCE_LOCKED = 405
 PRECONDITION_FAILED = 406
 
+ALARM = "the broker blocks publishers, because it is low on memory or disk"
+
 
 class Lost(Exception):
     """A connection or channel is gone. `code` is set if the broker closed just the channel."""
@@ -23,6 +25,10 @@ def address(url: str) -> str:
     """The part of a URL that is safe to print."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def unreachable(url: str, cause: str) -> Lost:
+    return Lost(f"cannot reach the broker at {address(url)}: {cause}")
 
 
 def login_refused(url: str) -> ConfigError:

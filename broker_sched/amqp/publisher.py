@@ -2,20 +2,15 @@
 
 import asyncio
 import logging
-from typing import Protocol
 
 from broker_sched.amqp import faults
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.link import Closable, Link
+from broker_sched.amqp.link import Link
 from broker_sched.amqp.wire import Batch, Prepare, PublishingWire
 from broker_sched.model.message import Message
 from broker_sched.settings import Settings
 
 log = logging.getLogger(__name__)
-
-
-class Publishes(Closable, Protocol):
-    async def publish(self, batch: Batch) -> None: ...
 
 
 class Publisher:

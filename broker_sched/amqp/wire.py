@@ -69,14 +69,6 @@ class PublishingWire(Wire):
         self.channel.closed.add_done_callback(self._on_closed)
         await self.channel.call(self.channel.pika.confirm_delivery, self._on_confirm)
 
-    @property
-    def blocked(self) -> str | None:
-        return self.connection.blocked
-
-    def abort(self) -> None:
-        self.channel.fail(Lost("the broker stopped answering"))
-        self.connection.abort()
-
     async def publish(self, batch: Batch) -> None:
         """Returns when the broker has answered for every message, with a yes or a no."""
         self.channel.check_open()
@@ -119,7 +111,7 @@ class PublishingWire(Wire):
 def send(channel: Channel, message: Message) -> None:
     channel.pika.basic_publish(
         message.exchange,
-        message.routing_key,
+        message.routing_key,  # type: ignore[arg-type]  # pika takes bytes too.
         message.body,
         pika.BasicProperties(**message.properties),
         mandatory=not message.best_effort,

@@ -119,6 +119,10 @@ def new_id() -> str:
     return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7{bits[:3]}-8{bits[3:6]}-{bits[6:]}"
 
 
+def is_name(value: object) -> bool:
+    return type(value) is str and 0 < len(value) <= LONGEST_NAME
+
+
 def _check_version(version: object) -> None:
     if type(version) is int and version > VERSION:
         raise InvalidJob(
@@ -135,4 +139,4 @@ def _label(body: bytes) -> _Label:
 
 
 def _name(value: object) -> str | None:
-    return value if type(value) is str and 0 < len(value) <= LONGEST_NAME else None
+    return str(value) if is_name(value) else None

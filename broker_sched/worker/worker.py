@@ -220,4 +220,4 @@ class Worker:
 
     async def _declare(self, connection: Connection) -> None:
         queues = {*self._queues, *self._registry.queues()}
-        await connection.declare(self._names, sorted(queues), with_ladder=True)
+        await connection.declare(self._names, sorted(queues))

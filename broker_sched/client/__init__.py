@@ -1,0 +1,1 @@
+"""Submitting jobs and asking a server about them."""

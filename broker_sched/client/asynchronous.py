@@ -1,0 +1,78 @@
+"""The client for an application's own event loop."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import msgspec
+from aio_pika.abc import AbstractConnection
+
+from broker_sched.amqp.topology import Names
+from broker_sched.client.aio_line import AioPikaLine
+from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
+from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
+from broker_sched.client.session import Session
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.settings import load_settings
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the loop that first uses it, until `close`.
+
+    Given an aio-pika `connection`, it opens only channels, and leaves the connection open.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        connection: AbstractConnection | None = None,
+        **settings: Any,
+    ) -> None:
+        if connection is not None:
+            url = str(connection.url)  # type: ignore[attr-defined]
+        self._settings = load_settings(url=url, **settings)
+        self._names = Names(self._settings.namespace)
+        self._connection = connection
+        self._session: Session | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def submit(self, job: str | JobLike, /, **fields: Any) -> AsyncJobHandle[Any]:
+        size = self._settings.max_job_size
+        envelope = seal(make_job(job, fields, size), self._names, size)
+        await self._call(lambda session: session.submit([envelope]))
+        return AsyncJobHandle(self, envelope[0])
+
+    async def submit_many(self, jobs: Iterable[JobLike]) -> list[AsyncJobHandle[Any]]:
+        envelopes = seal_all(list(jobs), self._names, self._settings.max_job_size)
+        await self._call(lambda session: session.submit(envelopes))
+        return [AsyncJobHandle(self, job_id) for job_id, _ in envelopes]
+
+    def job(self, job_id: object) -> AsyncJobHandle[Any]:
+        return AsyncJobHandle(self, checked_id(job_id))
+
+    async def request(
+        self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        return msgspec.to_builtins(await self._call(lambda s: s.request(op, params or {}, timeout)))
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def _call(self, work: Work[T]) -> T:
+        if self._session is None:
+            self._session = Session(self._settings, self._connect, {DEFAULT_QUEUE})
+        return await work(self._session)
+
+    async def _connect(self, url: str) -> AioPikaLine:
+        if self._connection is None:
+            return await AioPikaLine.connect(url)
+        return await AioPikaLine(self._connection, is_ours=False).start()

@@ -1,0 +1,130 @@
+"""The client for threads. Its connection lives on a thread of its own, so heartbeats go on."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from broker_sched.amqp.topology import Names
+from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
+from broker_sched.client.handles import JobHandle, Work, checked_id
+from broker_sched.client.line import PikaLine
+from broker_sched.client.session import Session
+from broker_sched.loops import LoopThread
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.settings import Settings, load_settings
+
+T = TypeVar("T")
+
+_starting = threading.Lock()
+# What a forked child inherited. Collecting it would close sockets that the parent still uses.
+_inherited: list["_Runtime"] = []
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Runtime:
+    """The threads and the connection of one client in one process."""
+
+    def __init__(self, settings: Settings, queues: set[str]) -> None:
+        self.pid = os.getpid()
+        self.is_closed = False
+        self.thread = LoopThread("broker-sched-client")
+        self.session = Session(settings, PikaLine.connect, queues)
+        self.callbacks = ThreadPoolExecutor(1, "broker-sched-callbacks")
+
+    def close(self) -> None:
+        if self.pid != os.getpid():
+            _inherited.append(self)
+        elif self.thread.is_current:  # The garbage collector runs on any thread.
+            threading.Thread(target=self.close, daemon=True).start()
+        else:
+            self.is_closed = True
+            self.thread.run(self.session.close())
+            self.thread.stop()
+            self.callbacks.shutdown(wait=False)
+
+
+class Client:
+    """Does everything by task name or job id. Share one between threads, and across forks.
+
+    It takes any setting, and connects on first use.
+    """
+
+    def __init__(self, url: str | None = None, **settings: Any) -> None:
+        self._settings = load_settings(url=url, **settings)
+        self._names = Names(self._settings.namespace)
+        self._queues = {DEFAULT_QUEUE}
+        self._running: tuple[_Runtime, Callable[[], object]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, job: str | JobLike, /, **fields: Any) -> JobHandle[Any]:
+        """Submits a task name with a job's fields, or a whole job. Returns once it is safe."""
+        size = self._settings.max_job_size
+        envelope = seal(make_job(job, fields, size), self._names, size)
+        self._run(lambda session: session.submit([envelope]))
+        return JobHandle(self, envelope[0])
+
+    def submit_many(self, jobs: Iterable[JobLike]) -> list[JobHandle[Any]]:
+        """Checks all, then submits them without waiting for each confirm in turn."""
+        envelopes = seal_all(list(jobs), self._names, self._settings.max_job_size)
+        self._run(lambda session: session.submit(envelopes))
+        return [JobHandle(self, job_id) for job_id, _ in envelopes]
+
+    def job(self, job_id: object) -> JobHandle[Any]:
+        return JobHandle(self, checked_id(job_id))
+
+    def request(
+        self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        """Has a server carry out an operation, and returns the result as JSON data."""
+        return msgspec.to_builtins(self._run(lambda s: s.request(op, params or {}, timeout)))
+
+    def close(self) -> None:
+        """Drops the connection and pending callbacks. A later call connects again."""
+        with _starting:
+            running, self._running = self._running, None
+        if running is not None:
+            running[1]()
+
+    def _runtime(self) -> _Runtime:
+        if (running := self._running) and running[0].pid == os.getpid():
+            return running[0]
+        with _starting:
+            if not self._running or self._running[0].pid != os.getpid():
+                runtime = _Runtime(self._settings, self._queues)
+                self._running = runtime, weakref.finalize(self, runtime.close)
+            return self._running[0]
+
+    def _run(self, work: Work[T]) -> T:
+        runtime = self._runtime()
+        return runtime.thread.run(work(runtime.session))
+
+    async def _call(self, work: Work[T]) -> T:
+        runtime = self._runtime()
+        return await asyncio.wrap_future(runtime.thread.submit(work(runtime.session)))
+
+    def _then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None:
+        runtime = self._runtime()
+
+        def hand_over(ended: Future[T]) -> None:
+            if not runtime.is_closed:
+                runtime.callbacks.submit(callback, ended)
+
+        runtime.thread.submit(work(runtime.session)).add_done_callback(hand_over)

@@ -1,0 +1,168 @@
+"""Submits and requests with deadlines, across lost connections, on any `Line`."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from broker_sched.amqp import faults, topology
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.link import Link
+from broker_sched.amqp.topology import Names
+from broker_sched.amqp.wire import Batch
+from broker_sched.client.envelopes import Envelope, read_response, request_message
+from broker_sched.client.line import Line
+from broker_sched.client.watcher import Watcher
+from broker_sched.loops import all_of
+from broker_sched.model.control import OPERATIONS
+from broker_sched.model.errors import (
+    BrokerBlocked,
+    BrokerSchedError,
+    ServerUnavailable,
+    SubmitUnconfirmed,
+)
+from broker_sched.model.status import JobStatus
+from broker_sched.settings import MIB, Settings
+
+_WINDOW_JOBS = 500
+_WINDOW_BYTES = 4 * MIB
+_WINDOWS_IN_FLIGHT = 3
+_PAUSE = 0.1
+
+
+class _Submit:
+    """The progress of one call."""
+
+    def __init__(self, envelopes: Sequence[Envelope]) -> None:
+        self.windows = [(window, Batch([m for _, m in window])) for window in _split(envelopes)]
+        self.was_sent = False
+        self.trouble = ""
+
+    def unconfirmed(self) -> list[str]:
+        return [window[n][0] for window, batch in self.windows for n in batch.unconfirmed]
+
+
+class Session:
+    """Lives on one event loop."""
+
+    def __init__(
+        self, settings: Settings, connect: Callable[[str], Awaitable[Line]], queues: set[str]
+    ) -> None:
+        """It declares `queues`, which may grow, so that jobs can wait for their first worker."""
+        self._settings = settings
+        self._names = Names(settings.namespace)
+        self.link = Link(settings, "client", connect)
+        self._queues = queues
+        self._declared: tuple[Line | None, frozenset[str]] = None, frozenset()
+        self._declaring = asyncio.Lock()
+        self._numbers = itertools.count()
+        self.watcher = Watcher(self.request)
+
+    async def submit(self, envelopes: Sequence[Envelope]) -> None:
+        submit = _Submit(envelopes)
+        batches = (batch for _, batch in submit.windows)
+
+        async def deliver_in_turn() -> None:
+            for batch in batches:
+                async with asyncio.timeout(self._settings.submit_timeout):
+                    await self._deliver(batch, submit)
+
+        try:
+            if len(submit.windows) > 1:
+                await all_of(*(deliver_in_turn() for _ in range(_WINDOWS_IN_FLIGHT)))
+            else:
+                await deliver_in_turn()
+        except TimeoutError:
+            raise await self._explain(submit, len(envelopes)) from None
+
+    async def request(
+        self, op: str, params: Mapping[str, Any], timeout: float | None = None
+    ) -> Any:
+        """Only what merely reads is asked again after a lost connection."""
+        seconds = timeout or self._settings.request_timeout
+        reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
+        request = request_message(self._names, op, params, str(next(self._numbers)), seconds)
+        line = None
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    line = None
+                    try:
+                        line = await self._line()
+                        return read_response(op, await line.ask(request))
+                    except Lost as lost:
+                        if lost.code == faults.ACCESS_REFUSED:
+                            raise faults.permission_refused(lost) from None
+                        self._declared = None, frozenset()
+                        if line is not None and not reads_only:
+                            raise ServerUnavailable(
+                                f"no answer came ({lost}); the request may have been carried out"
+                            ) from None
+                    await asyncio.sleep(_PAUSE)
+        except TimeoutError:
+            if line is None:
+                raise self.link.unavailable(seconds) from None
+            cause = faults.ALARM if await line.is_blocked() else "is `broker-sched server` running?"
+            raise ServerUnavailable(
+                f"no server answered in namespace {self._names.namespace!r} within "
+                f"{seconds:g} s: {cause}"
+            ) from None
+
+    async def status(self, job_id: str) -> JobStatus:
+        status: JobStatus = await self.request("jobs.get", {"id": job_id})
+        return status
+
+    async def close(self) -> None:
+        await self.watcher.close()
+        await self.link.close()
+
+    async def _deliver(self, batch: Batch, submit: _Submit) -> None:
+        while True:
+            try:
+                line = await self._line()
+                submit.was_sent = True
+                await line.publish(batch)
+                if not batch.unconfirmed:
+                    return
+                submit.trouble = "a queue refused it; it may be full"
+            except Lost as lost:
+                if lost.code == faults.ACCESS_REFUSED:
+                    raise faults.permission_refused(lost) from None
+                submit.trouble = str(lost)
+            await asyncio.sleep(_PAUSE)
+
+    async def _line(self) -> Line:
+        line = await self.link.get()
+        if self._declared != (line, frozenset(self._queues)):
+            async with self._declaring:
+                if self._declared != (line, queues := frozenset(self._queues)):
+                    try:
+                        await line.declare(topology.core(self._names, sorted(queues), line.version))
+                    except Lost as lost:
+                        # A user who may only publish relies on what others have declared.
+                        if lost.code != faults.ACCESS_REFUSED:
+                            raise faults.declaration_refused(lost) from None
+                    self._declared = line, queues
+        return line
+
+    async def _explain(self, submit: _Submit, total: int) -> BrokerSchedError:
+        seconds, ids, line = self._settings.submit_timeout, submit.unconfirmed(), self.link.current
+        what = f"job {ids[0]}" if total == 1 else f"{len(ids):,} of {total:,} jobs"
+        unknown = f"the broker did not confirm {what} within {seconds:g} s; the outcome is unknown"
+        if line is not None and line.is_open:
+            if await line.is_blocked():
+                return BrokerBlocked(f"{unknown}: {faults.ALARM}", ids)
+            if not submit.trouble:
+                line.abort()  # It may be frozen, and the next call should not wait on it too.
+        if not submit.was_sent:
+            return self.link.unavailable(seconds)
+        return SubmitUnconfirmed(unknown + (f" ({submit.trouble})" if submit.trouble else ""), ids)
+
+
+def _split(envelopes: Sequence[Envelope]) -> Iterator[Sequence[Envelope]]:
+    start = size = 0
+    for end, (_, message) in enumerate(envelopes, 1):
+        size += len(message.body)
+        if end - start == _WINDOW_JOBS or size >= _WINDOW_BYTES or end == len(envelopes):
+            yield envelopes[start:end]
+            start, size = end, 0
