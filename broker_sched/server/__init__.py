@@ -1,0 +1,1 @@
+"""The server: it records every job, and answers requests about them."""

@@ -1,0 +1,92 @@
+"""One of the tracker's queues, read in batches that grow with the load."""
+
+import asyncio
+import collections
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+import pika
+
+from broker_sched.amqp.acks import Acks
+from broker_sched.amqp.connection import Channel
+from broker_sched.loops import first_of
+from broker_sched.settings import MIB
+
+_PREFETCH = 2048
+_BATCH_BYTES = 2 * MIB
+_MOST_HELD_BYTES = 8 * MIB
+
+
+class Arrival(msgspec.Struct, gc=False):
+    tag: int
+    exchange: str
+    routing_key: str | bytes
+    properties: pika.BasicProperties
+    body: bytes
+
+
+class Feed:
+    def __init__(self, channel: Channel, queue: str) -> None:
+        self.acks: Acks[None] = Acks(channel)
+        self._channel = channel
+        self._queue = queue
+        self._inbox: collections.deque[Arrival] = collections.deque()
+        self._received = self._settled = self._held_bytes = 0
+        self._arrived = asyncio.Event()
+        self._is_full = asyncio.Event()
+        self._progress = asyncio.Condition()
+
+    async def run(self, settle: Callable[[list[Arrival]], Awaitable[None]]) -> None:
+        await first_of(self._consume(), self._hand_on(settle), self._channel.until_lost())
+
+    async def caught_up(self) -> None:
+        """Returns once all that was in the queue before this call is settled."""
+        # It counts again now and then, since a message in the queue may expire.
+        while not await self._settles(await self._channel.ready_count(self._queue)):
+            pass
+
+    async def _settles(self, ready: int) -> bool:
+        goal = self._received + ready
+        try:
+            async with asyncio.timeout(5), self._progress:
+                return await self._progress.wait_for(lambda: self._settled >= goal)
+        except TimeoutError:
+            return False
+
+    async def _consume(self) -> None:
+        """A prefetch counts messages, so large ones are held off by cancelling for a while."""
+        while True:
+            self._is_full.clear()
+            consumer = await self._channel.consume(self._queue, self._on_message, _PREFETCH)
+            await self._is_full.wait()
+            await self._channel.call(self._channel.pika.basic_cancel, consumer)
+            async with self._progress:
+                await self._progress.wait_for(lambda: self._held_bytes < _BATCH_BYTES)
+
+    def _on_message(
+        self, _: object, method: Any, properties: pika.BasicProperties, body: bytes
+    ) -> None:
+        tag = method.delivery_tag
+        self.acks.unsettled[tag] = None
+        self._inbox.append(Arrival(tag, method.exchange, method.routing_key, properties, body))
+        self._received += 1
+        self._held_bytes += len(body)
+        self._arrived.set()
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self._is_full.set()
+
+    async def _hand_on(self, settle: Callable[[list[Arrival]], Awaitable[None]]) -> None:
+        while True:
+            while not self._inbox:
+                self._arrived.clear()
+                await self._arrived.wait()
+            batch, size = [], 0
+            while self._inbox and size < _BATCH_BYTES:
+                batch.append(self._inbox.popleft())
+                size += len(batch[-1].body)
+            await settle(batch)
+            self._held_bytes -= size
+            self._settled += len(batch)
+            async with self._progress:
+                self._progress.notify_all()

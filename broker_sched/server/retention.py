@@ -1,0 +1,23 @@
+"""Removes final jobs once they are old."""
+
+import asyncio
+import functools
+import time
+
+from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.server.patience import patiently
+from broker_sched.settings import Settings
+from broker_sched.store.changing import remove_if_ended_before
+from broker_sched.store.database import Database
+
+
+async def remove_old_jobs(database: Database, settings: Settings) -> None:
+    while True:
+        for state in FINAL_STATES:
+            age = settings.dead_retention if state is State.FAILED else settings.retention
+            chunk = functools.partial(
+                database.write, remove_if_ended_before, state, time.time() - age
+            )
+            while await patiently(chunk):
+                pass
+        await asyncio.sleep(max(0.1, min(60, settings.retention / 2, settings.dead_retention / 2)))

@@ -1,0 +1,75 @@
+"""Commits whatever has arrived in one transaction, and then acknowledges it."""
+
+import logging
+from collections.abc import Callable
+
+from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.topology import Names
+from broker_sched.loops import first_of
+from broker_sched.server import records
+from broker_sched.server.feed import Arrival, Feed
+from broker_sched.server.patience import patiently
+from broker_sched.store.database import BadData, Database
+from broker_sched.store.recording import Record, record
+
+log = logging.getLogger("broker_sched.server")
+
+Read = Callable[[Arrival, Names], list[Record]]
+
+
+class Tracker:
+    def __init__(
+        self,
+        channels: tuple[Channel, Channel],
+        names: Names,
+        database: Database,
+        on_commit: Callable[[list[Record]], None],
+    ) -> None:
+        self._news = Feed(channels[0], names.tracker)
+        self._dead = Feed(channels[1], names.dead)
+        self._names = names
+        self._database = database
+        self._on_commit = on_commit
+
+    async def run(self) -> None:
+        await first_of(self._news.run(self._commit_news), self._dead.run(self._commit_dead))
+
+    async def caught_up(self) -> None:
+        """Returns once all that the broker had confirmed before this call is in the store."""
+        await self._news.caught_up()
+        await self._dead.caught_up()
+
+    async def _commit_news(self, batch: list[Arrival]) -> None:
+        await self._commit(self._news, batch, records.from_copy_or_events)
+
+    async def _commit_dead(self, batch: list[Arrival]) -> None:
+        # Their events go first, or a job would show as failed before its error is known.
+        await self._news.caught_up()
+        await self._commit(self._dead, batch, records.from_dead_letter)
+
+    async def _commit(self, feed: Feed, batch: list[Arrival], read: Read) -> None:
+        readable: dict[int, list[Record]] = {}
+        for arrival in batch:
+            try:
+                readable[arrival.tag] = read(arrival, self._names)
+            except Exception as error:
+                self._set_aside(feed, arrival.tag, f"{type(error).__name__}: {str(error)[:200]}")
+        if await self._store([r for found in readable.values() for r in found]):
+            for tag, found in list(readable.items()):
+                if faults := [fault for r in found if (fault := await self._store([r]))]:
+                    self._set_aside(feed, tag, faults[0])
+                    del readable[tag]
+        feed.acks.ack(readable)
+
+    async def _store(self, found: list[Record]) -> str | None:
+        """What the database has against this data, if anything."""
+        try:
+            await patiently(lambda: self._database.write(record, found))
+        except BadData as error:
+            return f"the database refused it: {error}"
+        self._on_commit(found)
+        return None
+
+    def _set_aside(self, feed: Feed, tag: int, cause: str) -> None:
+        log.error("a message cannot be recorded, and goes to %s (%s)", self._names.aside, cause)
+        feed.acks.reject(tag)

@@ -1,0 +1,146 @@
+"""The one layer through which stored jobs are read, and so the one that masks secrets."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from broker_sched.model import codec
+from broker_sched.model.control import Filter, ListDead, Page
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.masking import mask, mask_urls
+from broker_sched.model.outcome import Error, Progress
+from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.model.status import Attempt, JobStatus, JobSummary
+from broker_sched.settings import MIB
+from broker_sched.store.schema import failed_attempts, jobs
+
+MOST_ATTEMPTS = 50
+_LARGEST_BODY = 6 * MIB
+_ANSWER_BYTES = 2 * MIB
+_SUMMARY = [c for c in jobs.c if c.name not in ("properties", "result", "body")]
+
+_states = sa.select(jobs.c.id, jobs.c.state).where(
+    jobs.c.id.in_(sa.bindparam("ids", expanding=True))
+)
+_whole = jobs.select().where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
+_failures = (
+    failed_attempts.select()
+    .where(failed_attempts.c.job_id == sa.bindparam("id"))
+    .order_by(failed_attempts.c.generation.desc(), failed_attempts.c.attempt.desc())
+    .limit(MOST_ATTEMPTS)
+)
+
+
+def statuses(connection: sa.Connection, ids: Sequence[str]) -> list[JobStatus]:
+    """As many of these jobs as fit in one answer."""
+    found, size = [], 0
+    with connection.execute(_whole, {"ids": ids}) as rows:
+        for row in rows:
+            attempts = _attempts(connection, row)
+            result = codec.decode(row.result) if row.result else None
+            found.append(
+                JobStatus(**_summary(row), result=result, attempts=attempts, job=_job(row.body))
+            )
+            size += len(row.result or b"") + len(row.body or b"") + len(codec.encode(attempts))
+            if size > _ANSWER_BYTES:
+                break
+    return found
+
+
+def finished(connection: sa.Connection, ids: Sequence[str]) -> tuple[list[JobStatus], list[str]]:
+    """Those of the jobs that are final, and the ids that the store lacks."""
+    states = {job_id: state for job_id, state in connection.execute(_states, {"ids": ids})}  # noqa: C416
+    final = [job_id for job_id, state in states.items() if state in FINAL_STATES]
+    return statuses(connection, final) if final else [], [i for i in ids if i not in states]
+
+
+def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Page:
+    """Newest first."""
+    query = sa.select(*_SUMMARY).where(*matching(wanted, state))
+    if wanted.cursor is not None:
+        query = query.where(jobs.c.seq < int(wanted.cursor))
+    rows = connection.execute(query.order_by(jobs.c.seq.desc()).limit(wanted.limit + 1)).all()
+    summaries = [JobSummary(**_summary(row)) for row in rows[: wanted.limit]]
+    for summary in summaries:
+        if summary.error is not None:
+            summary.error.traceback = None
+    return Page(summaries, str(rows[-2].seq) if len(rows) > wanted.limit else None)
+
+
+def matching(wanted: Filter, state: State | None) -> list[sa.ColumnElement[bool]]:
+    conditions = [
+        jobs.c[name] == value
+        for name in ("task", "queue", "reason", "error_type")
+        if (value := getattr(wanted, name)) is not None
+    ]
+    if state is not None:
+        conditions.append(jobs.c.state == str(state))
+    if wanted.ids is not None:
+        conditions.append(jobs.c.id.in_(wanted.ids))
+    if wanted.since is not None:
+        conditions.append(jobs.c.submitted_at >= wanted.since.timestamp())
+    if wanted.until is not None:
+        conditions.append(jobs.c.submitted_at < wanted.until.timestamp())
+    return conditions
+
+
+def _summary(row: Any) -> dict[str, Any]:
+    return _attempt_fields(row) | {
+        "id": row.id,
+        "state": State(row.state),
+        "task": row.task,
+        "queue": row.queue,
+        "priority": row.priority,
+        "submitted_at": _time(row.submitted_at),
+        "retry_at": _time(row.retry_at),
+        "progress": row.progress and msgspec.json.decode(row.progress, type=Progress),
+    }
+
+
+def _attempts(connection: sa.Connection, row: Any) -> list[Attempt]:
+    attempts = []
+    if (row.generation, row.attempt) != (1, 1) or row.reason is not None:
+        failures = connection.execute(_failures, {"id": row.id}).all()
+        attempts = [Attempt(state=State.FAILED, **_attempt_fields(f)) for f in reversed(failures)]
+    if row.state in (State.RUNNING, State.SUCCEEDED):
+        # An attempt that ran twice may have failed once: its first outcome stands.
+        attempts = [
+            a for a in attempts if (a.generation, a.attempt) < (row.generation, row.attempt)
+        ]
+        attempts.append(Attempt(state=State(row.state), **_attempt_fields(row)))
+    return attempts[-MOST_ATTEMPTS:]
+
+
+def _attempt_fields(row: Any) -> dict[str, Any]:
+    return {
+        "generation": row.generation,
+        "attempt": row.attempt,
+        "worker": row.worker,
+        "picked_at": _time(row.picked_at),
+        "started_at": _time(row.started_at),
+        "finished_at": _time(row.finished_at),
+        "reason": row.reason,
+        "error": row.error and _error(row.error),
+    }
+
+
+def _error(stored: bytes) -> Error:
+    error = msgspec.json.decode(stored, type=Error)
+    trace = error.traceback and mask_urls(error.traceback)
+    return Error(error.type, mask_urls(error.message), trace)
+
+
+def _job(body: bytes | None) -> dict[str, Any] | None:
+    try:
+        codec.check_limits(body := codec.without_bom(body or b""), "job", _LARGEST_BODY)
+        job = codec.decode(body)
+    except (InvalidJob, ValueError, RecursionError):
+        return None
+    return mask(job) if isinstance(job, dict) else None
+
+
+def _time(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
