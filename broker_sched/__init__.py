@@ -1,0 +1,86 @@
+"""A task scheduler on RabbitMQ. These names, and those of `broker_sched.hooks`, are public."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from broker_sched.model.errors import (
+    BrokerBlocked,
+    BrokerSchedError,
+    BrokerUnavailable,
+    ConfigError,
+    InvalidJob,
+    JobCancelled,
+    JobExpired,
+    JobFailed,
+    JobNotFound,
+    JobSkipped,
+    RequestFailed,
+    ResultTimeout,
+    ServerUnavailable,
+    SubmitUnconfirmed,
+)
+from broker_sched.model.priority import Priority
+from broker_sched.model.retry import Retry, RetryLater
+from broker_sched.model.states import State
+
+if TYPE_CHECKING:
+    from broker_sched.app import App
+    from broker_sched.client.asynchronous import AsyncClient
+    from broker_sched.client.blocking import Client
+    from broker_sched.client.handles import AsyncJobHandle, JobHandle
+    from broker_sched.model.job import Job
+    from broker_sched.model.status import JobStatus
+    from broker_sched.task import Task
+    from broker_sched.tasks.context import CurrentJob, current_job
+
+__all__ = [
+    "App",
+    "AsyncClient",
+    "AsyncJobHandle",
+    "BrokerBlocked",
+    "BrokerSchedError",
+    "BrokerUnavailable",
+    "Client",
+    "ConfigError",
+    "CurrentJob",
+    "InvalidJob",
+    "Job",
+    "JobCancelled",
+    "JobExpired",
+    "JobFailed",
+    "JobHandle",
+    "JobNotFound",
+    "JobSkipped",
+    "JobStatus",
+    "Priority",
+    "RequestFailed",
+    "ResultTimeout",
+    "Retry",
+    "RetryLater",
+    "ServerUnavailable",
+    "State",
+    "SubmitUnconfirmed",
+    "Task",
+    "current_job",
+]
+
+# Imported on first use, so that `--help` is quick and a worker never loads aio-pika.
+_HOMES = {
+    "App": "app",
+    "AsyncClient": "client.asynchronous",
+    "AsyncJobHandle": "client.handles",
+    "Client": "client.blocking",
+    "CurrentJob": "tasks.context",
+    "Job": "model.job",
+    "JobHandle": "client.handles",
+    "JobStatus": "model.status",
+    "Task": "task",
+    "current_job": "tasks.context",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

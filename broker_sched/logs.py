@@ -11,6 +11,8 @@ from typing import Any
 from broker_sched.model.masking import mask_urls
 from broker_sched.tasks.context import CURRENT
 
+STATE_COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "retrying": "yellow"}
+
 _NOT_THE_USERS = re.compile(r"importlib|contextlib|/broker_sched/")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 

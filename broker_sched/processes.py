@@ -51,6 +51,13 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
         return
 
 
+def interrupt_on_any_stop_signal() -> None:
+    """SIGTERM and a closed terminal then clean up as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"

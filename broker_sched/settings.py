@@ -74,9 +74,13 @@ class Settings(BaseSettings):
         )
 
 
-def load_settings(**given: Any) -> Settings:
+def check_setting_names(given: dict[str, Any]) -> None:
     for name in given.keys() - Settings.model_fields.keys():
         raise ConfigError(f"unknown setting {name!r}{nearest(name, Settings.model_fields)}")
+
+
+def load_settings(**given: Any) -> Settings:
+    check_setting_names(given)
     try:
         return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from broker_sched.tasks.definition import MAIN_IN_CHILD
 
 if TYPE_CHECKING:
     from broker_sched.tasks.registry import Registry
+
+_LOADING = ContextVar("broker_sched.loading", default=False)
 
 
 class BaseApp:
@@ -50,8 +53,12 @@ def parse(spec: str) -> Locator:
 def load(locator: Locator) -> BaseApp:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
-    with importing(locator.module):
-        module = _run_script(locator) if locator.script else importlib.import_module(locator.module)
+    token = _LOADING.set(True)
+    try:
+        with importing(locator.module):
+            module = _import(locator)
+    finally:
+        _LOADING.reset(token)
     app = getattr(module, locator.attribute, None)
     if not isinstance(app, BaseApp):
         apps = [name for name, value in vars(module).items() if isinstance(value, BaseApp)]
@@ -61,6 +68,11 @@ def load(locator: Locator) -> BaseApp:
         )
     app._registry.load()
     return app
+
+
+def is_loading() -> bool:
+    """Whether the caller is code that runs because `load` imports its module."""
+    return _LOADING.get()
 
 
 def locate(app: BaseApp) -> Locator | None:
@@ -96,14 +108,16 @@ def importing(module: str) -> Iterator[None]:
         ) from error
 
 
-def _run_script(locator: Locator) -> ModuleType:
-    """Under another name than `__main__`, so that the script's guarded part stays out."""
+def _import(locator: Locator) -> ModuleType:
+    """A script gets another name than `__main__`, so that its guarded part stays out."""
+    if locator.script is None:
+        return importlib.import_module(locator.module)
     module = ModuleType(MAIN_IN_CHILD)
     module.__file__ = locator.script
     if "." in locator.module:
         module.__spec__ = importlib.util.find_spec(locator.module)
         module.__package__ = locator.module.rpartition(".")[0]
     sys.modules[MAIN_IN_CHILD] = module
-    script = Path(str(locator.script))
+    script = Path(locator.script)
     exec(compile(script.read_bytes(), script, "exec"), vars(module))
     return module

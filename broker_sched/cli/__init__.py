@@ -1,0 +1,1 @@
+"""The `broker-sched` command: one file for each command group."""

@@ -1,0 +1,36 @@
+"""`broker-sched demo` and `dev`."""
+
+import sys
+
+import click
+
+from broker_sched.cli import options
+
+_DEV_GRACE = 5
+
+
+@click.command()
+def demo() -> None:
+    """Watch a few real jobs run on a private RabbitMQ."""
+    from broker_sched.local.demo import run
+
+    if not run():
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("app", required=False)
+@options.queues("A queue to consume; by default, all that the app's tasks name.")
+@options.concurrency
+def dev(app: str | None, queues: list[str], concurrency: int) -> None:
+    """Run a broker, a server and a worker that reloads on edits.
+
+    The data stays in .broker-sched. Commands and scripts in this folder find it with no setting.
+    """
+    from broker_sched.local.dev import run
+    from broker_sched.worker.supervisor import WorkerOptions
+
+    worker = None
+    if app is not None:
+        worker = WorkerOptions(app, queues, concurrency, _DEV_GRACE, log_every_job=True)
+    run(*options.configured(app), worker)

@@ -1,0 +1,42 @@
+"""The entry point. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+from typing import Any
+
+import click
+
+from broker_sched.cli import dead, jobs, local, services, submit
+from broker_sched.model.errors import BrokerSchedError, InvalidJob
+
+BAD_USAGE = 2
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokerSchedError as error:
+            from broker_sched.logs import explain
+
+            click.echo(explain(error), err=True)
+            sys.exit(BAD_USAGE if isinstance(error, InvalidJob) else 1)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        *(local.demo, local.dev, services.worker, services.server, services.setup),
+        *(submit.submit, jobs.jobs, dead.dead),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="broker-sched")
+def main() -> None:
+    """A task scheduler on RabbitMQ.
+
+    Settings come from BROKER_SCHED_* variables and from .env. Without BROKER_SCHED_URL, commands
+    use the broker that `broker-sched dev` runs in this folder.
+    """

@@ -1,0 +1,88 @@
+"""The whole scheduler inside a script."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+import uvloop
+
+from broker_sched.amqp.faults import Lost
+from broker_sched.local.broker import LocalBroker
+from broker_sched.loops import Chores, LoopThread
+from broker_sched.model.errors import ConfigError
+from broker_sched.server.server import AnotherServer, Server
+from broker_sched.settings import state_folder
+from broker_sched.tasks import loading
+from broker_sched.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class _Scheduler:
+    def __init__(self, app: loading.BaseApp, concurrency: int) -> None:
+        self._app = app
+        self._concurrency = concurrency
+        self._duties = Chores()
+        self._server: Server | None = None
+        self._worker: Worker | None = None
+
+    async def start(self) -> None:
+        registry, settings = self._app._registry, self._app._settings
+        self._server = Server(settings, registry.queues())
+        try:
+            await self._server.start()
+            self._duties.start(self._server.work())
+        except AnotherServer:
+            log.info("the namespace has a server already, which records this worker's jobs")
+            await self._server.close()
+            self._server = None
+        self._worker = Worker(registry, settings, loading.locate(self._app), [], self._concurrency)
+        await self._worker.start()
+        self._duties.start(self._worker.work())
+
+    async def drain(self, grace: float, *, work_off: bool) -> None:
+        assert self._worker is not None
+        deadline = time.monotonic() + grace
+        if work_off:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._worker.until_idle(), grace)
+        await self._worker.drain(max(deadline - time.monotonic(), 0), asyncio.Event())
+        if self._server is not None:
+            with contextlib.suppress(TimeoutError, Lost):
+                await asyncio.wait_for(
+                    self._server.caught_up(), self._app._settings.request_timeout
+                )
+
+    async def close(self) -> None:
+        await self._duties.cancel()
+        for part in (self._worker, self._server):
+            if part is not None:
+                await part.close()
+
+
+@contextlib.contextmanager
+def embed(app: loading.BaseApp, concurrency: int, grace: float) -> Iterator[None]:
+    if loading.is_loading():
+        raise ConfigError(
+            "app.running() was reached while a worker imported the app: "
+            'put it under `if __name__ == "__main__":`'
+        )
+    if concurrency < 1:
+        raise ConfigError(f"concurrency must be at least 1, not {concurrency}")
+    app._registry.load()
+    with contextlib.ExitStack() as stack:
+        if not app._settings.find_urls():
+            stack.enter_context(LocalBroker(state_folder()))
+        thread = LoopThread("broker-sched-embedded", uvloop.new_event_loop)
+        stack.callback(thread.stop)
+        scheduler = _Scheduler(app, concurrency)
+        stack.callback(lambda: thread.run(scheduler.close()))
+        thread.run(scheduler.start())
+        ended_well = False
+        try:
+            yield
+            ended_well = True
+        finally:
+            thread.run(scheduler.drain(grace, work_off=ended_well))

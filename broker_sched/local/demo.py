@@ -1,0 +1,154 @@
+"""A few real jobs on a real broker: priority order, a retry with backoff and a dead letter."""
+
+import contextlib
+import itertools
+import logging
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from broker_sched.amqp.faults import Lost
+from broker_sched.app import App
+from broker_sched.client.handles import JobHandle
+from broker_sched.local.broker import LocalBroker
+from broker_sched.local.install import DEFAULT_VERSION, rabbitmq_folders
+from broker_sched.local.scratch import new_namespace, remove_namespace
+from broker_sched.logs import STATE_COLOURS
+from broker_sched.model.errors import ConfigError
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.model.priority import Priority
+from broker_sched.model.retry import Retry
+from broker_sched.model.states import State
+from broker_sched.model.status import JobStatus
+from broker_sched.processes import interrupt_on_any_stop_signal
+from broker_sched.settings import load_settings
+from broker_sched.tasks.context import current_job
+
+_MAILS = {
+    "newsletter": Priority.LOW,
+    "receipt": Priority.MEDIUM,
+    "shipping notice": Priority.HIGH,
+    "password reset": Priority.CRITICAL,
+}
+
+
+def run() -> bool:
+    """Whether the jobs did what the summary says they should."""
+    interrupt_on_any_stop_signal()
+    logging.getLogger("broker_sched").addHandler(logging.NullHandler())  # The table tells it all.
+    console = Console(highlight=False)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-sched-demo-")))
+        namespace = new_namespace("demo")
+        url = _broker(stack, folder, namespace, console)
+        app = App("demo", url=url, namespace=namespace, database_url=f"sqlite:///{folder}/jobs.db")
+        statuses = _play(app, console)
+    return _summarise(statuses, console)
+
+
+def _broker(stack: contextlib.ExitStack, folder: Path, namespace: str, console: Console) -> str:
+    if (settings := load_settings()).url is not None:
+        url = settings.urls()[0]
+        console.print(f"Using the broker in BROKER_SCHED_URL, with the namespace {namespace}.")
+
+        @stack.callback
+        def clean_up() -> None:
+            with contextlib.suppress(Lost, ConfigError):
+                remove_namespace(url, namespace, [DEFAULT_QUEUE])
+
+        return url
+    rabbitmq_folders(DEFAULT_VERSION)  # Its progress bar cannot share the terminal with a spinner.
+    broker = LocalBroker(folder)
+    stack.callback(broker.kill)
+    with console.status("Starting a private RabbitMQ, which takes about ten seconds"):
+        broker.start()
+    return broker.url
+
+
+def _play(app: App, console: Console) -> dict[str, JobStatus]:
+    is_busy = threading.Event()
+
+    @app.task(name="report.build")
+    def build_report(pages: int) -> str:
+        is_busy.set()
+        for page in range(pages):
+            current_job().progress(page, pages)
+            time.sleep(0.2)
+        return f"{pages} pages"
+
+    @app.task(name="mail.send")
+    def send_mail(kind: str) -> str:
+        time.sleep(0.4)
+        return "sent"
+
+    @app.task(name="card.charge", retry=Retry(delay=1))
+    def charge(cents: int) -> str:
+        if current_job().attempt < 3:
+            raise ConnectionError("the bank is busy")
+        return f"charged {cents / 100:.2f}"
+
+    @app.task(name="photo.resize", retry=Retry(max_retries=1, delay=0.5))
+    def resize(path: str) -> None:
+        raise ValueError(f"{path} is no image")
+
+    console.print("A server and a worker with one slot are starting.\n")
+    with app.running(concurrency=1, grace=2):
+        jobs: dict[str, JobHandle[Any]] = {"report": build_report.submit(10)}
+        is_busy.wait(timeout=10)
+        for kind, priority in _MAILS.items():
+            jobs[kind] = send_mail.options(priority=priority).submit(kind)
+        jobs["payment"] = charge.options(priority=3).submit(1250)
+        jobs["thumbnail"] = resize.options(priority=2).submit("a.txt")
+        with Live(console=console, auto_refresh=False) as live:
+            while True:
+                statuses = {name: job.status() for name, job in jobs.items()}
+                live.update(_table(statuses), refresh=True)
+                if all(status.state.is_final for status in statuses.values()):
+                    return statuses
+                time.sleep(0.1)
+
+
+def _table(statuses: dict[str, JobStatus]) -> Table:
+    table = Table("job", "priority", "state", "attempt", "detail", box=None, pad_edge=False)
+    for name, job in statuses.items():
+        detail = job.result or ""
+        if job.error:
+            detail = f"{job.error.type}: {job.error.message}"
+        elif job.state is State.RUNNING and job.progress:
+            detail = f"page {job.progress.done:g} of {job.progress.total:g}"
+        state = Text(f"{job.state:<9}", STATE_COLOURS.get(job.state, ""))
+        table.add_row(name, str(job.priority), state, str(job.attempt), Text(detail))
+    return table
+
+
+def _summarise(statuses: dict[str, JobStatus], console: Console) -> bool:
+    order = sorted(_MAILS, key=lambda kind: str(statuses[kind].started_at))
+    payment, thumbnail = statuses["payment"], statuses["thumbnail"]
+    waits = [
+        f"{(later.started_at - earlier.finished_at).total_seconds():.1f} s"
+        for earlier, later in itertools.pairwise(payment.attempts)
+        if later.started_at and earlier.finished_at
+    ]
+    findings = {
+        f"Priority: the mails were submitted lowest first, and ran as: {', '.join(order)}.": (
+            order == list(reversed(_MAILS))
+        ),
+        f"Retry: the payment {payment.state} at attempt {payment.attempt}, "
+        f"after waits of {' and '.join(waits)}.": payment.state is State.SUCCEEDED,
+        f"Dead letter: the thumbnail {thumbnail.state} after {len(thumbnail.attempts)} attempts, "
+        "and was recorded with its traceback.": (
+            bool(thumbnail.error and thumbnail.error.traceback)
+        ),
+    }
+    console.print("" if console.is_terminal else "\n")
+    for finding, is_right in findings.items():
+        console.print(Text.assemble(("✓ ", "green") if is_right else ("✗ ", "red"), finding))
+    console.print("\nNext: write an app as in the README, and run `broker-sched dev tasks:app`.")
+    return all(findings.values())

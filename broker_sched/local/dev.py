@@ -1,0 +1,76 @@
+"""A broker, a server and a reloading worker for one folder."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import uvloop
+import watchfiles
+
+from broker_sched.local.broker import LocalBroker
+from broker_sched.loops import LoopThread
+from broker_sched.processes import interrupt_on_any_stop_signal
+from broker_sched.server.server import Server
+from broker_sched.settings import STATE_FOLDER, URL_FILE, Settings, state_folder
+from broker_sched.worker.supervisor import StopSignals, Supervisor, WorkerOptions, drain
+
+log = logging.getLogger("broker_sched.dev")
+
+
+def run(settings: Settings, queues: list[str], worker: WorkerOptions | None) -> None:
+    interrupt_on_any_stop_signal()
+    with contextlib.ExitStack() as stack:
+        if settings.url is None:
+            log.info("starting a private RabbitMQ")
+            stack.enter_context(LocalBroker(state_folder()))
+            log.info("the broker is up, and its URL is in %s/%s", STATE_FOLDER, URL_FILE)
+        check_server = stack.enter_context(_server(settings, queues))
+        _work_and_reload(worker, check_server)
+        log.info("stopping")
+
+
+@contextlib.contextmanager
+def _server(settings: Settings, queues: list[str]) -> Iterator[Callable[[], None]]:
+    """Yields a function that raises what ended the server, if anything did."""
+    with contextlib.ExitStack() as stack:
+        thread = LoopThread("broker-sched-server", uvloop.new_event_loop)
+        stack.callback(thread.stop)
+        server = Server(settings, queues)
+        stack.callback(lambda: thread.run(server.close()))
+        thread.run(server.start())
+        working = thread.submit(server.work())
+        stack.callback(working.cancel)
+        yield lambda: working.result() if working.done() else None
+
+
+def _work_and_reload(options: WorkerOptions | None, check_server: Callable[[], None]) -> None:
+    signals = StopSignals()
+    supervisor: Supervisor | None = None
+    is_due = True
+    edits = watchfiles.watch(
+        Path.cwd(),
+        watch_filter=watchfiles.PythonFilter(),
+        rust_timeout=100,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    )
+    try:
+        # The first worker starts inside the loop, so that no edit falls before the watch.
+        for changed in edits:
+            check_server()
+            if signals.count:
+                return
+            if options and (changed or is_due):
+                if not is_due:
+                    log.info("%s changed; reloading the worker", min(path for _, path in changed))
+                if supervisor:
+                    drain(supervisor, signals)
+                supervisor, is_due = Supervisor(options, 1), False
+            elif supervisor and not supervisor.check():
+                log.error("the worker cannot start; it will try again when the code changes")
+                supervisor = None
+    finally:
+        edits.close()
+        if supervisor:
+            drain(supervisor, signals)

@@ -1,0 +1,127 @@
+"""A task as its submitters use it."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from broker_sched.client.blocking import Client
+from broker_sched.client.envelopes import Envelope, make_job, one_of_many, seal
+from broker_sched.client.handles import AsyncJobHandle, JobHandle
+from broker_sched.model.errors import ConfigError, InvalidJob, nearest
+from broker_sched.model.job import DEFAULT_QUEUE, RESERVED_FIELDS, Job, new_id
+from broker_sched.model.priority import Priority
+from broker_sched.tasks.definition import TaskDefinition
+
+P = ParamSpec("P")
+Called = TypeVar("Called", covariant=True)
+R = TypeVar("R", covariant=True)
+
+
+class Options(TypedDict, total=False):
+    id: str
+    queue: str
+    priority: int | str
+    timeout: float | timedelta
+    max_retries: int
+    description: str
+    meta: Mapping[str, Any]
+
+
+def in_seconds(duration: float | timedelta | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+class Task(Generic[P, Called, R]):
+    """Still the plain function when called. `R` is its result, and `Called` what a call returns."""
+
+    def __init__(self, definition: TaskDefinition, client: Callable[[], Client]) -> None:
+        if definition.function is not None:
+            functools.update_wrapper(self, definition.function)
+        self.name = definition.name
+        self._definition = definition
+        self._client = client
+        self._template = Job(
+            definition.name,
+            queue=None if definition.queue == DEFAULT_QUEUE else definition.queue,
+            priority=None if definition.priority == Priority.MEDIUM else definition.priority,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Called:
+        if self._definition.function is None:
+            raise ConfigError(f"task {self.name!r} has no function here: submit it instead")
+        called: Called = self._definition.function(*args, **kwargs)
+        return called
+
+    def options(self, **options: Unpack[Options]) -> Self:
+        """The same task with other fields for its jobs."""
+        for name in options.keys() - {*Options.__annotations__, *RESERVED_FIELDS}:
+            raise InvalidJob(f"unknown option {name!r}{nearest(name, Options.__annotations__)}")
+        fields: dict[str, Any] = {**options}
+        if "timeout" in options:
+            fields["timeout"] = in_seconds(options["timeout"])
+        job = make_job(self._template, fields, self._client()._settings.max_job_size)
+        changed = copy.copy(self)
+        changed._template = replace(job, id=job.id if fields.get("id") else self._template.id)
+        return changed
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
+        """The job as data with its id fixed, for `app.submit` after a database commit."""
+        job = self._job(args, kwargs)
+        self._seal(job)  # What is too large must fail before that commit.
+        return job
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
+        """Returns once the broker has confirmed the job."""
+        client, envelope = self._client(), self._seal(self._job(args, kwargs))
+        client._run(lambda session: session.submit([envelope]))
+        return JobHandle(client, envelope[0], self._definition.signature.result)
+
+    async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncJobHandle[R]:
+        client, envelope = self._client(), self._seal(self._job(args, kwargs))
+        await client._call(lambda session: session.submit([envelope]))
+        return AsyncJobHandle(client, envelope[0], self._definition.signature.result)
+
+    def submit_many(
+        self, calls: Iterable[tuple[Any, ...] | list[Any] | Mapping[str, Any]]
+    ) -> list[JobHandle[R]]:
+        """One job for each tuple of arguments, or dict of keyword arguments.
+
+        It checks all first, then submits them without waiting for each confirm in turn.
+        """
+        if self._template.id is not None:
+            raise InvalidJob("many jobs cannot share one id: use app.submit_many with prepare")
+        client, envelopes = self._client(), []
+        for index, call in enumerate(calls):
+            try:
+                envelopes.append(self._seal(self._job(*_arguments(call))))
+            except InvalidJob as error:
+                raise one_of_many(index, error) from None
+        client._run(lambda session: session.submit(envelopes))
+        shape = self._definition.signature.result
+        return [JobHandle(client, job_id, shape) for job_id, _ in envelopes]
+
+    def _job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
+        args, kwargs = self._definition.signature.dump(args, kwargs)
+        return replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())
+
+    def _seal(self, job: Job) -> Envelope:
+        client = self._client()
+        return seal(job, client._names, client._settings.max_job_size)
+
+
+def _arguments(call: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(call, tuple | list):
+        return call, {}
+    if isinstance(call, Mapping):
+        return (), call
+    raise InvalidJob(
+        "expected a tuple of arguments, like (1,), or a dict of keyword arguments, "
+        f"not {type(call).__name__}"
+    )
