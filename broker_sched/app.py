@@ -76,13 +76,15 @@ class App(BaseApp):
         executor: str | None = ...,
         executor_options: Mapping[str, Any] | None = ...,
     ) -> _Decorator: ...
-    def task(self, function: Any = None, /, **defaults: Any) -> Any:
+    def task(self, function: Any = None, /, **defaults: Any) -> Any:  # type: ignore[misc]
         """Registers a function as a task. Use it with or without parentheses."""
 
         def register(function: Callable[..., Any]) -> Task[..., Any, Any]:
             if not callable(function):
                 raise ConfigError("@app.task takes a function; give its name as name=")
-            named = defaults | {"name": defaults.get("name") or default_name(function)}
+            named: dict[str, Any] = defaults | {
+                "name": defaults.get("name") or default_name(function)
+            }
             return self._register(function=function, **named)
 
         return register if function is None else register(function)

@@ -140,8 +140,11 @@ class Channel:
         return str((await self.call(self.pika.basic_consume, queue, on_message)).consumer_tag)
 
     async def ready_count(self, queue: str) -> int:
-        """The queue answers after its earlier deliveries, so those have arrived by then."""
-        return int((await self.call(self.pika.queue_declare, queue, passive=True)).message_count)
+        """The messages that it does not count have arrived by the time that it returns."""
+        count = (await self.call(self.pika.queue_declare, queue, passive=True)).message_count
+        # The answer overtakes deliveries that wait in the broker's channel; a second one cannot.
+        await self.call(self.pika.queue_declare, queue, passive=True)
+        return int(count)
 
     async def declare(self, item: Declaration) -> None:
         match item:

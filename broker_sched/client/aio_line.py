@@ -48,7 +48,7 @@ class AioPikaLine:
         except _FAULTS as error:
             if "ACCESS_REFUSED" in str(error):
                 raise faults.login_refused(url) from None
-            if "NOT_ALLOWED" in str(error):
+            if "Connection.OpenOk" in str(error):  # aiormq drops the reason that came instead.
                 raise faults.vhost_refused(url) from None
             raise faults.unreachable(url, str(error) or type(error).__name__) from None
         return await cls(connection, is_ours=True).start()

@@ -38,6 +38,7 @@ class LocalBroker:
         self.url = ""
         self._folder = folder
         self._home = folder / "rabbitmq"
+        self._port = 0
         self._version = version
         self._config = config
         self._lock = filelock.FileLock(folder / BROKER_LOCK, timeout=1, thread_local=False)
@@ -59,7 +60,7 @@ class LocalBroker:
             raise ConfigError(f"a private broker is already running in {self._folder}") from None
         try:
             (self._folder / URL_FILE).unlink(missing_ok=True)
-            port = self._configure()
+            self._port = self._configure()
             with (self._home / "output.log").open("wb") as output:
                 self._keeper = subprocess.Popen(
                     ["/bin/sh", "-c", _KEEPER],
@@ -70,7 +71,7 @@ class LocalBroker:
                     stderr=output,
                     start_new_session=True,
                 )
-            self._await_boot(self._keeper, port)
+            self._await_boot(self._keeper)
             (self._folder / URL_FILE).touch(mode=0o600)
             (self._folder / URL_FILE).write_text(self.url + "\n")
         except BaseException:
@@ -93,6 +94,10 @@ class LocalBroker:
             keeper.wait()
             if keeper.stdin is not None:
                 keeper.stdin.close()
+            # The node takes a moment to die, and the next start wants its port.
+            deadline = time.monotonic() + _STOP_TIMEOUT
+            while _is_listening(self._port) and time.monotonic() < deadline:
+                time.sleep(0.02)
         (self._folder / URL_FILE).unlink(missing_ok=True)
         self._lock.release()
 
@@ -139,15 +144,19 @@ class LocalBroker:
             path.write_text(first)
         return path.read_text()
 
-    def _await_boot(self, keeper: subprocess.Popen[bytes], port: int) -> None:
+    def _await_boot(self, keeper: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + _BOOT_TIMEOUT
         while keeper.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:  # It listens last of all.
-                    return
+            if _is_listening(self._port):  # It listens last of all.
+                return
             time.sleep(0.1)
         output = (self._home / "output.log").read_text(errors="replace")
         raise ConfigError(f"the private RabbitMQ did not start:\n{output[-2000:]}")
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _free_ports(*wishes: int) -> list[int]:

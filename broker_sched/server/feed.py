@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -42,17 +43,14 @@ class Feed:
 
     async def caught_up(self) -> None:
         """Returns once all that was in the queue before this call is settled."""
-        # It counts again now and then, since a message in the queue may expire.
-        while not await self._settles(await self._channel.ready_count(self._queue)):
-            pass
-
-    async def _settles(self, ready: int) -> bool:
-        goal = self._received + ready
-        try:
-            async with asyncio.timeout(5), self._progress:
-                return await self._progress.wait_for(lambda: self._settled >= goal)
-        except TimeoutError:
-            return False
+        goal = math.inf
+        while self._settled < goal:
+            # This may count a message twice, or one that then expires: so count again when idle.
+            ready = await self._channel.ready_count(self._queue)
+            goal = min(goal, self._received + ready)
+            async with self._progress:
+                while self._settled < min(goal, self._received):
+                    await self._progress.wait()
 
     async def _consume(self) -> None:
         """A prefetch counts messages, so large ones are held off by cancelling for a while."""

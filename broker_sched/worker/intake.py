@@ -50,7 +50,7 @@ class Intake:
     @property
     def is_tight(self) -> bool:
         """Whether a free slot needs `adjust` to get a job."""
-        return self._prefetch < self._slots.size
+        return self._prefetch < self._slots.size or bool(self._slots.reserved() or self._recounting)
 
     def hold_until_settled(self, delivery: Delivery) -> None:
         """Starts no job before the broker has this ack: a crash now would double the message."""
@@ -77,12 +77,14 @@ class Intake:
         else:
             self._solitary = None
             await self._resize()
+            await self._release_slots()
             await self._resume()
 
     async def _resize(self) -> None:
         size, now = self._slots.size, time.time()
         slow = sum(now - (d.started_at or now) > SLOW for d in self._slots.running())
         extra = self._pace.extra(size - slow)
+        self._slots.reserves = len(self._queues) > 1 and not extra
         if self._prefetch > size + 2 * extra:
             await self._cancel()
             # These would wait too long at the new pace, while more urgent jobs stay unseen.
@@ -94,6 +96,13 @@ class Intake:
                 await self._consume(size + extra)
         elif self.is_tight and held < size and self._prefetch + self._held_by_old() < size:
             await self._consume(size - held)
+
+    async def _release_slots(self) -> None:
+        """A queue sends its next job only after the ack, and that job may outrank those here."""
+        settled = [delivery for delivery in self._slots.reserved() if delivery.is_settled]
+        for queue in {delivery.queue for delivery in settled}:
+            await self._channel.ready_count(self._queues[queue])
+        self._slots.release(settled)
 
     async def _overdue(self, now: float) -> list[Delivery]:
         waiting = self._slots.waiting()
@@ -128,6 +137,7 @@ class Intake:
             await self._return(self._slots.waiting())
             if len(self.acks.unsettled) == 1 and not self._slots:
                 await self._round_trip()
+                self._slots.release(self._slots.reserved())
                 self._slots.add(solitary)
                 self._unpause()
 

@@ -6,6 +6,7 @@ an idle worker waits for nothing.
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.publisher import Publisher
@@ -20,7 +21,10 @@ _BATCH_BYTES = 512 * 1024
 
 
 class Settler:
-    def __init__(self, publisher: Publisher, events_exchange: str, worker: str) -> None:
+    def __init__(
+        self, publisher: Publisher, events_exchange: str, worker: str, on_ack: Callable[[], None]
+    ) -> None:
+        self._on_ack = on_ack
         self._publisher = publisher
         self._exchange = events_exchange
         self._worker = worker
@@ -82,3 +86,4 @@ class Settler:
             tags[delivery.acks].append(delivery.tag)
         for acks, settled in tags.items():
             acks.ack(settled)
+        self._on_ack()

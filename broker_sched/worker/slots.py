@@ -24,6 +24,8 @@ class Slots:
         """`wake` is called, from any thread, when `collect` has something new."""
         self.size = size
         self.is_paused = False
+        self.reserves = False
+        """Whether a freed slot stays reserved until `release`, so that its queue can compete."""
         self.newest_started = 0.0
         """When the youngest job that got a slot was picked. Older waiting ones were outranked."""
         self._wake = wake
@@ -31,6 +33,7 @@ class Slots:
         self._arrivals = itertools.count()
         self._waiting: list[tuple[int, int, Delivery]] = []
         self._running: set[Delivery] = set()
+        self._reserved: set[Delivery] = set()
         self._finished: list[Finished] = []
 
     def __len__(self) -> int:
@@ -62,6 +65,8 @@ class Slots:
             if delivery not in self._running:
                 return None  # It was abandoned.
             self._running.remove(delivery)
+            if self.reserves:
+                self._reserved.add(delivery)
             self._finished.append((delivery, outcome, time.time()))
             is_first = len(self._finished) == 1
             following = self._take()
@@ -71,6 +76,14 @@ class Slots:
             return following
         following.runner.start(following)
         return None
+
+    def reserved(self) -> list[Delivery]:
+        with self._lock:
+            return list(self._reserved)
+
+    def release(self, deliveries: list[Delivery]) -> None:
+        with self._lock:
+            self._reserved.difference_update(deliveries)
 
     def collect(self) -> list[Finished]:
         with self._lock:
@@ -91,7 +104,8 @@ class Slots:
         return running
 
     def _take(self) -> Delivery | None:
-        if not self._waiting or self.is_paused or len(self._running) >= self.size:
+        taken = len(self._running) + len(self._reserved)
+        if not self._waiting or self.is_paused or taken >= self.size:
             return None
         delivery = heapq.heappop(self._waiting)[2]
         delivery.started_at = time.time()

@@ -61,7 +61,9 @@ class Worker:
             settings, name, lambda url: Wire.open(url, name, self._declare), patient=True
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
-        self._settler = Settler(self._publisher, self._names.events, self._name)
+        self._settler = Settler(
+            self._publisher, self._names.events, self._name, self._nudge_if_tight
+        )
         self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
         self._redeliveries = crashes.Redeliveries()
         self._pace = Pace()
@@ -112,6 +114,9 @@ class Worker:
             self._settle(delivery, outcome, finished_at)
         self._settler.flush()
         self._pace.observe(len(finished), seconds, size)
+        self._nudge_if_tight()
+
+    def _nudge_if_tight(self) -> None:
         if self._intake is not None and self._intake.is_tight:
             self._nudge.set()
 
