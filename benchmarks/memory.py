@@ -1,0 +1,22 @@
+"""A worker's memory must not depend on the length of its queue."""
+
+import psutil
+
+from benchmarks.rig import Rig, peak_megabytes, until
+
+
+def run(url):
+    for jobs in (10_000, 1_000_000):
+        with Rig(url, jobs) as rig:
+            server = rig.server()
+            rig.submit("noop")
+            supervisor = rig.start("broker_sched", "worker", "benchmarks.contenders.ours:app")
+            rig.stopwatch()
+            until(lambda rig=rig: rig.count("succeeded") == rig.jobs, pause=0.5)
+            (worker,) = psutil.Process(supervisor.pid).children()
+            peaks = [peak_megabytes(process.pid) for process in (worker, supervisor, server)]
+        print(
+            f"{jobs:>9,} jobs queued and drained; peak MB: "
+            "worker {:.0f}, its supervisor {:.0f}, server {:.0f}".format(*peaks),
+            flush=True,
+        )

@@ -1,0 +1,191 @@
+"""Tasks for tests that run real worker processes. They keep a ledger outside the scheduler."""
+
+import asyncio
+import ctypes
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from broker_sched import App, Retry, current_job
+
+app = App()
+LAB = Path(os.environ["LAB"])
+ONCE = Retry(max_retries=0)
+QUICKLY = Retry(delay=0.1, factor=1, jitter=False)
+resources = {}
+
+
+def note(kind, label=None):
+    with (LAB / "ledger").open("a") as ledger:
+        ledger.write(json.dumps({"kind": kind, "label": label, "pid": os.getpid()}) + "\n")
+
+
+@app.on_worker_start
+def open_pool():
+    resources["pool"] = os.getpid()
+    note("hook-start")
+
+
+@app.on_worker_stop
+async def close_pool():
+    note("hook-stop")
+
+
+@app.task(name="add")
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+@app.task(name="echo")
+def echo(*args, **kwargs):
+    return [args, kwargs]
+
+
+@app.task(name="noop")
+def noop():
+    pass
+
+
+@app.task(name="sleep")
+def sleep(label, seconds=0):
+    note("start", label)
+    time.sleep(seconds)
+    note("end", label)
+    return label
+
+
+@app.task(name="gated")
+def gated(label, gate="open"):
+    note("start", label)
+    while not (LAB / f"gate-{gate}").exists():
+        time.sleep(0.01)
+    note("end", label)
+    return label
+
+
+@app.task(name="gated.async")
+async def gated_async(label, gate="open"):
+    note("start", label)
+    try:
+        while not (LAB / f"gate-{gate}").exists():
+            await asyncio.sleep(0.01)
+    except asyncio.CancelledError:
+        note("cancelled", label)
+        raise
+    return label
+
+
+@app.task(name="busy")
+def busy(label, seconds):
+    note("start", label)
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+@app.task(name="blocking.async")
+async def blocking(label, seconds):
+    note("start", label)
+    time.sleep(seconds)
+
+
+@app.task(name="holds.gil", executor="process")
+def holds_gil(label, seconds):
+    note("start", label)
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@app.task(name="fail", retry=QUICKLY)
+def fail(label, times=10**6):
+    note("start", label)
+    if current_job().attempt <= times:
+        raise ValueError(f"attempt {current_job().attempt} of {label}")
+    return current_job().attempt
+
+
+@app.task(name="fail.unless", retry=ONCE)
+def fail_unless(gate):
+    note("start", gate)
+    if not (LAB / f"gate-{gate}").exists():
+        raise KeyError(gate)
+    return "mended"
+
+
+@app.task(name="segfault", retry=QUICKLY)
+def segfault():
+    note("start", "segfault")
+    ctypes.string_at(0)
+
+
+@app.task(name="kills.worker", retry=QUICKLY)
+def kills_worker():
+    """Like an out-of-memory killer, it takes the worker along even from a child process."""
+    is_child = "child" in sys.orig_argv[3]
+    os.kill(os.getppid() if is_child else os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+@app.task(name="killed.once", executor="process", retry=QUICKLY)
+def killed_once():
+    if current_job().attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "survived"
+
+
+@app.task(name="stuck", timeout=1, retry=ONCE)
+def stuck():
+    note("start", subprocess.Popen(["sleep", "600"]).pid)
+    time.sleep(600)
+
+
+@app.task(name="pool")
+def pool():
+    return [os.getpid(), resources["pool"]]
+
+
+@app.task(name="in.child", executor="process")
+async def in_child(gate):
+    current_job().progress(1, 2, "half")
+    return await gated_async(current_job().id, gate)
+
+
+@app.task(name="logs", retry=ONCE)
+def logs(text):
+    logging.getLogger("sample").info("said %s", text)
+
+
+class Unprintable(Exception):
+    def __init__(self, lock):
+        self.lock = lock
+
+    def __str__(self):
+        raise RuntimeError("no text")
+
+    __repr__ = __reduce__ = __str__
+
+
+@app.task(name="odd", retry=ONCE)
+def odd(kind):
+    if kind == "unprintable":
+        raise Unprintable(lambda: None)
+    if kind == "exit":
+        sys.exit(3)
+    if kind == "interrupt":
+        raise KeyboardInterrupt
+    if kind == "cancelled":
+        raise asyncio.CancelledError
+    if kind == "surrogate":
+        raise ValueError("\ud800\x00")
+    cycle = []
+    cycle.append(cycle)
+    return {"object": object(), "cycle": cycle, "huge": "x" * 2**21, "text": "\ud800"}[kind]
+
+
+@app.task(name="odd.async", retry=ONCE)
+async def odd_async(kind):
+    return odd(kind)

@@ -1,0 +1,73 @@
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from broker_sched import ConfigError
+from broker_sched.local.broker import LocalBroker
+from tests.support.lab import Lab, missing
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("BROKER_SCHED_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def private_broker(tmp_path_factory):
+    """Starts a RabbitMQ that a test may kill or reconfigure."""
+
+    @contextlib.contextmanager
+    def start(**options):
+        broker = LocalBroker(tmp_path_factory.mktemp("broker"), **options)
+        try:
+            broker.start()
+        except ConfigError as error:
+            missing(str(error))
+        try:
+            yield broker
+        finally:
+            broker.kill()
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def broker_url(private_broker):
+    if GIVEN_URL:
+        yield GIVEN_URL
+    elif _docker_answers():
+        from testcontainers.core.container import DockerContainer
+        from testcontainers.core.wait_strategies import LogMessageWaitStrategy
+
+        container = DockerContainer("rabbitmq:4.2").with_exposed_ports(5672)
+        with container.waiting_for(LogMessageWaitStrategy("Server startup complete")):
+            address = f"{container.get_container_host_ip()}:{container.get_exposed_port(5672)}"
+            yield f"amqp://guest:guest@{address}/%2F"
+    else:
+        with private_broker() as broker:
+            yield broker.url
+
+
+@pytest.fixture
+def lab(broker_url, tmp_path):
+    with Lab(broker_url, tmp_path) as lab:
+        yield lab
+
+
+def _docker_answers():
+    if not shutil.which("docker"):
+        return False
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return subprocess.run(["docker", "info"], capture_output=True, timeout=10).returncode == 0
+    return False

@@ -1,0 +1,213 @@
+"""A namespace of its own on a real broker, with real processes in it."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import pika
+import psutil
+import pytest
+
+from broker_sched import App, Client
+from broker_sched.amqp.topology import Names
+from broker_sched.local.scratch import new_namespace, remove_namespace
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "broker_sched"]
+QUEUES = ["default", "other", "later", "mail"]
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def until(condition, seconds=30):
+    """The first true value that `condition` returns."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, command, folder, env, log):
+        self._log = log
+        with log.open("wb") as output:
+            self.popen = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.popen.pid).children(recursive=True)]
+
+    def says(self, text, times=1, seconds=60):
+        until(lambda: self.output.count(text) >= times or self.popen.poll() is not None, seconds)
+        assert self.output.count(text) >= times, self.output
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.popen.send_signal(number)
+        return self.popen.wait(60)
+
+    def close(self):
+        """Twice, to end the grace period. Not a kill, which would lose the coverage data."""
+        for number, seconds in ((signal.SIGTERM, 1), (signal.SIGINT, 20), (signal.SIGKILL, 10)):
+            self.popen.send_signal(number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.popen.wait(seconds)
+        print(f"--- {self.popen.args[1:]}\n{self.output[-6000:]}")
+
+
+class Lab(contextlib.ExitStack):
+    def __init__(self, url, folder):
+        super().__init__()
+        self.url = url
+        self.folder = folder
+        self.namespace = new_namespace("test")
+        self.names = Names(self.namespace)
+        self.database = folder / "jobs.db"
+        self.settings = {
+            "url": url,
+            "namespace": self.namespace,
+            "database_url": f"sqlite:///{self.database}",
+        }
+        self._ledger = folder / "ledger"
+        self._ledger.touch()
+        self._count = 0
+        self.callback(remove_namespace, url, self.namespace, QUEUES)
+
+    def env(self, **settings):
+        given = {k: v for k, v in (self.settings | settings).items() if v is not None}
+        return {
+            **os.environ,
+            **{f"BROKER_SCHED_{name.upper()}": str(value) for name, value in given.items()},
+            "PYTHONPATH": str(ROOT / "tests/apps"),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "LAB": str(self.folder),
+        }
+
+    def app(self, **settings):
+        app = App(**self.settings | settings)
+        self.callback(lambda: app._client().close())
+        return app
+
+    def new_client(self, **settings):
+        return self.enter_context(Client(**self.settings | settings))
+
+    @functools.cached_property
+    def client(self):
+        return self.new_client()
+
+    def run(self, *command, stdin="", **settings):
+        env = self.env(**settings)
+        return subprocess.run(
+            command,
+            cwd=self.folder,
+            env=env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=90,
+        )
+
+    def cli(self, *args, **settings):
+        return self.run(*COMMAND, *args, **settings)
+
+    def start(self, *args, **settings):
+        self._count += 1
+        log = self.folder / f"process-{self._count}.log"
+        process = Process([*COMMAND, *map(str, args)], self.folder, self.env(**settings), log)
+        self.callback(process.close)
+        return process
+
+    def server(self, **settings):
+        return self.start("server", **settings).says("server is ready")
+
+    def worker(self, *args, app="sample:app", **settings):
+        return self.start("worker", app, *args, **settings).says("is ready")
+
+    def fleet(self, *args, **settings):
+        """A server and a worker. Returns the worker."""
+        server = self.start("server")
+        worker = self.worker(*args, **settings)
+        server.says("server is ready")
+        return worker
+
+    def ledger(self, kind="start"):
+        """What the sample app's tasks wrote down, outside the scheduler."""
+        lines = self._ledger.read_text().split("\n")[:-1]
+        return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+    def started(self):
+        return [entry["label"] for entry in self.ledger()]
+
+    def open_gate(self, name):
+        (self.folder / f"gate-{name}").touch()
+
+    @functools.cached_property
+    def channel(self):
+        """Bare pika, which knows nothing of ours."""
+        parameters = pika.URLParameters(self.url)
+        parameters.heartbeat = 0
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            connection = pika.BlockingConnection(parameters)
+        self.callback(lambda: connection.is_open and connection.close())
+        channel = connection.channel()
+        channel.confirm_delivery()
+        return channel
+
+    def publish(self, body, queue="default", exchange=None, **properties):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        properties = pika.BasicProperties(delivery_mode=2, **properties)
+        self.channel.basic_publish(exchange or self.names.jobs, queue, body, properties)
+
+    def inbox(self, exchange=None):
+        queue = self.channel.queue_declare("", exclusive=True).method.queue
+        if exchange:
+            self.channel.queue_bind(queue, exchange)
+        return queue
+
+    def receive(self, queue):
+        def get():
+            method, properties, body = self.channel.basic_get(queue, auto_ack=True)
+            return method and (properties, body)
+
+        return until(get)
+
+    def depth(self, queue):
+        return self.channel.queue_declare(queue, passive=True).method.message_count
+
+    def ended(self, job):
+        """The final status of a handle or an id."""
+        params = {"id": getattr(job, "id", job), "wait": 2}
+
+        def final():
+            status = self.client.request("jobs.get", params)
+            return status["state"] in ("succeeded", "failed", "expired") and status
+
+        return until(final, 90)

@@ -1,0 +1,135 @@
+import json
+from urllib.parse import urlsplit
+
+import pytest
+from click.testing import CliRunner
+
+from broker_sched.cli.main import main
+from tests.support.proxy import refusing_url
+
+
+@pytest.fixture
+def cli(lab):
+    """In this process, which is quicker."""
+    return lambda *args, **options: CliRunner().invoke(main, args, env=lab.env(), **options)
+
+
+def test_submit_and_inspect(lab, cli):
+    lab.fleet()
+    done = cli("submit", "echo", "1", "a b", '"2"', "[1]", "-k", "to=a=b", "--id", "j1", "--wait")
+    assert (done.exit_code, json.loads(done.stdout)) == (0, [[1, "a b", "2", [1]], {"to": "a=b"}])
+    assert "succeeded" in cli("jobs", "show", "j1").stdout
+    assert json.loads(cli("jobs", "show", "j1", "--json").stdout)["task"] == "echo"
+    job_id = cli("submit", "noop", "--priority", "HIGH").stdout.strip()
+    assert lab.ended(job_id)["priority"] == 7
+    listed = cli("jobs", "list", "--state", "Succeeded", "--since", "5m", "--limit", "1")
+    assert (listed.stdout.splitlines()[1].split()[0], "more than 1" in listed.stderr) == (
+        job_id,
+        True,
+    )
+    assert cli("jobs", "list", "--until", "2020-01-01 00:00z").stdout == "No jobs.\n"
+    assert "no job 'nobody'" in cli("jobs", "show", "nobody").stderr
+
+
+def test_submit_a_file_that_fails(lab, cli):
+    lab.fleet()
+    job = b'\xef\xbb\xbf{"task": "fail",\r\n "args": ["\\u001b[2J[bold]"], "max_retries": 5}\r\n'
+    done = cli("submit", "--file", "-", "--max-retries", "0", "--wait", "--json", input=job)
+    status = json.loads(done.stdout)
+    assert (done.exit_code, status["state"], status["attempt"]) == (1, "failed", 1)
+    for shown in (done, cli("jobs", "show", status["id"]), cli("dead", "list")):
+        assert "ValueError: attempt 1 of \\x1b[2J[bold]" in shown.output
+        assert "\x1b" not in shown.output
+
+
+def test_dead_letters_by_id_and_by_filter(lab, cli):
+    lab.fleet()
+    for name in "abc":
+        lab.ended(lab.client.submit("fail.unless", args=["mended"], id=name))
+    lab.ended(lab.client.submit("add", id="d"))
+    listed = json.loads(cli("dead", "list", "--error-type", "KeyError", "--json").stdout)
+    assert [job["id"] for job in listed] == ["c", "b", "a"]
+    lab.open_gate("mended")
+    assert cli("dead", "replay", "a").stdout == "Replayed 1 dead letter.\n"
+    assert "matched no dead letter" in cli("dead", "purge", "a").stderr
+    assert "give ids" in cli("dead", "purge").stderr
+    assert "would purge 3 dead letters: add --yes" in cli("dead", "purge", "--all").stderr
+    assert cli("dead", "purge", "--reason", "Invalid_Arguments", "-y").exit_code == 0
+    replayed = cli("dead", "replay", "--task", "fail.unless", "--yes", "--json")
+    assert json.loads(replayed.stdout) == {"count": 2}
+    assert [lab.ended(name)["result"] for name in "abc"] == ["mended"] * 3
+    assert "attempt 1 of replay 1: succeeded" in cli("jobs", "show", "a").stdout
+    assert cli("dead", "list").stdout == "No dead letters.\n"
+
+
+def test_setup_lets_others_publish_first(lab):
+    assert "default, other" in lab.cli("setup", "sample:app", "--queue", "other").stdout
+    lab.publish({"task": "noop"}, "other")
+    assert (lab.depth(lab.names.queue("other")), lab.depth(lab.names.tracker)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["submit"], "either a TASK or --file"),
+        (["submit", "a", "{'b': 1}"], "starts like JSON"),
+        (["submit", "a", "-k", "b"], "NAME=VALUE"),
+        (["submit", "a", "-p", "urgent"], "priority must be"),
+        (["jobs", "list", "--since", "2027-01-01"], "ambiguous"),
+        (["jobs", "list", "--since", "soon"], "expected an age"),
+        (["worker", "a:app", "--queue", "a b"], "queue name"),
+    ],
+)
+def test_bad_usage(args, cause):
+    done = CliRunner().invoke(main, args)
+    assert (done.exit_code, cause in done.stderr) == (2, True), done.output
+
+
+@pytest.mark.parametrize(
+    ("source", "app", "cause"),
+    [
+        ("", "nothing:app", "there is no module 'nothing'"),
+        ("import absent", "mine:app", "does not import: ModuleNotFoundError"),
+        ("def (", "mine:app", "SyntaxError"),
+        ("from broker_sched import App\napp = App()", "mine:ap", "did you mean 'app'"),
+        (
+            "import socket\nfrom broker_sched import App\napp = App()\n"
+            "@app.task\ndef f(s: socket.socket): ...",
+            "mine",
+            "cannot travel as JSON",
+        ),
+    ],
+)
+def test_an_app_that_does_not_load(lab, source, app, cause):
+    (lab.folder / "mine.py").write_text(source)
+    done = lab.cli("worker", app)
+    assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [["worker", "sample:app"], ["server"], ["setup"], ["submit", "a"]]
+)
+def test_a_wrong_broker_is_named_and_its_password_is_not(lab, command):
+    parts = urlsplit(lab.url)
+    wrong = parts._replace(netloc=f"{parts.username}:hunter2@{parts.netloc.rpartition('@')[2]}")
+    with refusing_url() as nobody:
+        for url, cause in [
+            (wrong.geturl(), "refused the login"),
+            (nobody, "cannot reach the broker"),
+            ("amqp://user:hunter2/x@127.0.0.1/", "percent-encode"),
+            (None, "no broker"),
+        ]:
+            done = lab.cli(
+                *command, url=url, connect_timeout=1, submit_timeout=1, log_level="debug"
+            )
+            assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+            assert "hunter2" not in done.stderr
+            assert "Traceback" not in done.stderr
+
+
+def test_a_queue_with_other_arguments_keeps_its_messages(lab):
+    queue = lab.names.queue("default")
+    lab.channel.queue_declare(queue, durable=True)
+    lab.channel.basic_publish("", queue, b"mine")
+    done = lab.cli("worker", "sample:app")
+    assert (done.returncode, queue in done.stderr, lab.depth(queue)) == (1, True, 1)

@@ -1,0 +1,38 @@
+import os
+import signal
+
+import pytest
+
+from tests.support.lab import is_gone, until
+
+
+@pytest.mark.parametrize("poison", ["segfault", "kills.worker"])
+def test_only_the_job_that_crashes_its_worker_is_dead_lettered(lab, poison):
+    lab.server()
+    good = [{"task": "sleep", "args": [n, 0.2], "max_retries": 0} for n in range(20)]
+    jobs = lab.client.submit_many([*good[:3], {"task": poison}, *good[3:]])
+    worker = lab.worker()
+    status = lab.ended(jobs.pop(3))
+    assert (status["state"], status["reason"]) == ("failed", "crashed")
+    assert [job.result(60) for job in jobs] == list(range(20))
+    assert "starting another" in worker.output
+
+
+def test_a_killed_workers_job_runs_again_and_spends_no_retry(lab):
+    lab.fleet()
+    job = lab.client.submit("gated", args=["a"], max_retries=0)
+    os.kill(until(lab.ledger)[0]["pid"], signal.SIGKILL)
+    until(lambda: lab.started() == ["a", "a"])
+    lab.open_gate("open")
+    assert (job.result(30), job.status().attempt) == ("a", 1)
+
+
+def test_processes_share_the_work_and_die_with_their_supervisor(lab):
+    worker = lab.worker("--processes", 2, "--concurrency", 1).says("is ready", times=2)
+    lab.client.submit_many({"task": "in.child", "args": ["never"]} for _ in range(2))
+    until(lambda: len(lab.started()) == 2)
+    family = worker.descendants()
+    assert len(family) == 4
+    worker.stop(signal.SIGKILL)
+    until(lambda: all(map(is_gone, family)))
+    until(lambda: lab.depth(lab.names.queue("default")) == 2)

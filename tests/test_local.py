@@ -1,0 +1,81 @@
+"""The commands that start a private broker."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.lab import is_gone, until
+
+PRIVATE = {"url": None, "namespace": None, "database_url": None}
+
+
+def family_once(process, condition):
+    """Every process that it started, up to the moment when the condition holds."""
+    seen = set()
+    until(lambda: seen.update(process.descendants()) or condition(seen), 120)
+    return seen
+
+
+def test_the_demo_shows_its_three_things_and_leaves_no_process(lab):
+    demo = lab.start("demo", **PRIVATE)
+    family = family_once(demo, lambda _: "are starting" in demo.output)
+    assert demo.popen.wait(120) == 0
+    output = " ".join(demo.output.split())
+    assert "password reset, shipping notice, receipt, newsletter" in output
+    assert "succeeded at attempt 3" in output
+    assert "failed after 2 attempts" in output
+    until(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.parametrize("moment", ["booting", "running"])
+def test_the_demo_leaves_no_process_after_ctrl_c(lab, moment):
+    demo = lab.start("demo", **PRIVATE)
+    family = family_once(
+        demo, lambda seen: len(seen) > 4 if moment == "booting" else "are starting" in demo.output
+    )
+    assert demo.stop(signal.SIGINT) == 130
+    assert "Traceback" not in demo.output
+    until(lambda: all(map(is_gone, family)))
+
+
+TASKS = """
+    from broker_sched import App
+    app = App()
+
+    @app.task
+    def version():
+        return {}
+"""
+
+
+def test_dev_is_found_reloads_and_keeps_its_data(lab):
+    def write(value):
+        (lab.folder / "tasks.py").write_text(textwrap.dedent(TASKS.format(value)))
+
+    write(1)
+    dev = lab.start("dev", "tasks:app", **PRIVATE).says("tasks, 8 slots")
+    assert lab.cli("submit", "tasks.version", "--id", "first", "--wait", **PRIVATE).stdout == "1\n"
+    assert "already running" in lab.cli("dev", **PRIVATE).stderr
+    write("(")
+    dev.says("try again when the code changes")
+    write(2)
+    dev.says("tasks, 8 slots", times=2)
+    script = "import tasks; print(tasks.version.submit().result(30))"
+    assert lab.run(sys.executable, "-c", script, **PRIVATE).stdout == "2\n"
+    write(")")
+    dev.says("try again when the code changes", times=2)
+    lab.cli("submit", "tasks.version", "--id", "queued", **PRIVATE)
+    family = dev.descendants()
+    assert dev.stop(signal.SIGINT) == 0
+    until(lambda: all(map(is_gone, family)))
+    assert "no broker" in lab.cli("jobs", "list", **PRIVATE).stderr
+
+    write(3)
+    dev = lab.start("dev", "tasks:app", **PRIVATE).says("tasks, 8 slots")
+    script = "import tasks; print([tasks.app.job(i).result(30) for i in ('first', 'queued')])"
+    assert lab.run(sys.executable, "-c", script, **PRIVATE).stdout == "[1, 3]\n"
+    family = dev.descendants()
+    dev.stop(signal.SIGKILL)
+    until(lambda: all(map(is_gone, family)), 60)

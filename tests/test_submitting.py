@@ -1,0 +1,268 @@
+import asyncio
+import dataclasses
+import json
+import queue
+import threading
+import uuid
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pydantic
+import pytest
+
+from broker_sched import (
+    App,
+    BrokerSchedError,
+    ConfigError,
+    InvalidJob,
+    JobFailed,
+    JobNotFound,
+    Priority,
+    ResultTimeout,
+    Retry,
+    ServerUnavailable,
+    current_job,
+)
+from tests.support.lab import until
+
+
+class Order(pydantic.BaseModel):
+    id: uuid.UUID
+    total: Decimal
+    token: pydantic.SecretStr
+
+
+@dataclasses.dataclass
+class Receipt:
+    order: Order
+    due: datetime
+    kinds: list[str]
+
+
+@pytest.fixture
+def app(lab):
+    return lab.app()
+
+
+def test_a_job_runs_and_is_recorded(app):
+    @app.task
+    def add(a: int, b: int = 1) -> int:
+        return a + b
+
+    with app.running():
+        job = add.options(description="sum", meta={"tenant": "acme"}).submit(2, b=3)
+        assert job.result(timeout=30) == 5
+        status = job.status()
+    assert add(1) == 2
+    assert (status.task, status.state, status.queue) == (f"{__name__}.add", "succeeded", "default")
+    assert (status.result, status.priority, status.job["meta"]) == (5, 4, {"tenant": "acme"})
+    assert status.submitted_at <= status.picked_at <= status.started_at <= status.finished_at
+    assert [(a.attempt, a.state, a.worker) for a in status.attempts] == [
+        (1, "succeeded", status.worker)
+    ]
+
+
+def test_values_follow_the_hints_both_ways(app):
+    @app.task
+    def bill(order: Order, at: datetime, *fees: Decimal, raw: bytes) -> Receipt:
+        kinds = [type(v).__name__ for v in (order, order.id, at, *fees, raw)]
+        return Receipt(order, at + timedelta(days=1), kinds)
+
+    order = Order(id=uuid.uuid4(), total=Decimal("0.10"), token="hunter2")
+    with app.running():
+        job = bill.submit(order, datetime(2027, 1, 1, tzinfo=UTC), Decimal(1), raw=b"\xff")
+        receipt = job.result(timeout=30)
+        shown = job.status().job
+    kinds = ["Order", "UUID", "datetime", "Decimal", "bytes"]
+    assert receipt == Receipt(order, datetime(2027, 1, 2, tzinfo=UTC), kinds)
+    assert shown["args"][0]["token"] == "***"
+
+
+def test_submit_many_keeps_the_order_over_several_windows(app):
+    @app.task
+    async def double(n: int) -> int:
+        return 2 * n
+
+    done = queue.SimpleQueue()
+    with app.running():
+        jobs = double.submit_many([(n,) if n % 2 else {"n": n} for n in range(2200)])
+        for job in jobs:
+            job.add_done_callback(done.put)
+        assert {done.get(timeout=30) for _ in jobs} == set(jobs)
+        assert [job.result() for job in jobs] == list(range(0, 4400, 2))
+        assert double.submit_many([]) == []
+
+
+def test_one_bad_item_submits_nothing(app, lab):
+    @app.task
+    def double(n: int) -> int: ...
+
+    double.submit(1)
+    with pytest.raises(InvalidJob, match=r"item 1: .*argument 'n'.*No job was submitted"):
+        double.submit_many([(1,), ("two",)])
+    with pytest.raises(InvalidJob, match="tuple of arguments"):
+        double.submit_many([1])
+    with pytest.raises(InvalidJob, match="share one id"):
+        double.options(id="a").submit_many([(1,)])
+    with pytest.raises(InvalidJob, match="item 1"):
+        app.submit_many([double.prepare(1), {"tsak": "x"}])
+    assert lab.depth(lab.names.queue("default")) == 1
+
+
+def test_submit_async(app):
+    @app.task
+    async def greet(name: str) -> str:
+        return f"hello {name}"
+
+    async def main():
+        job, done = await greet.submit_async("you"), asyncio.Queue()
+        job.add_done_callback(done.put)
+        assert await (await done.get()).result() == "hello you"
+        return (await job.status()).state
+
+    with app.running():
+        assert asyncio.run(main()) == "succeeded"
+
+
+def test_a_prepared_job_keeps_its_id_and_options_through_json(app):
+    @app.task(queue="mail", priority=Priority.HIGH)
+    def when(day: datetime) -> datetime:
+        return day
+
+    day = datetime(2027, 1, 1, tzinfo=UTC)
+    prepared = when.prepare(day)
+    with app.running():
+        with pytest.raises(JobNotFound):
+            app.job(prepared.id).result(timeout=30)
+        with pytest.raises(JobNotFound):
+            app.job(prepared.id).status()
+        job = app.submit(json.loads(json.dumps(prepared.to_dict())))
+        assert (job.id, job.result(timeout=30)) == (prepared.id, day)
+        assert (job.status().queue, job.status().priority) == ("mail", 7)
+        assert app.submit_many([when.prepare(day)])[0].result(timeout=30) == day
+
+
+def test_a_running_job_shows_its_progress(app):
+    go = threading.Event()
+
+    @app.task
+    def slow():
+        job = current_job()
+        job.progress(3, 10, "rows")
+        go.wait()
+        return [job.id, job.attempt, job.queue, job.meta]
+
+    with app.running():
+        job = slow.options(id="order 17", meta={"a": 1}).submit()
+        try:
+            progress = until(lambda: job.status().progress)
+            assert (progress.done, progress.total, progress.message) == (3, 10, "rows")
+            assert [a.state for a in job.status().attempts] == [job.status().state] == ["running"]
+            with pytest.raises(ResultTimeout):
+                job.result(timeout=0.05)
+        finally:
+            go.set()
+        assert job.result(timeout=30) == ["order 17", 1, "default", {"a": 1}]
+    with pytest.raises(BrokerSchedError, match="direct call"):
+        slow()
+
+
+def test_done_callbacks_see_failures_and_survive_each_other(app):
+    @app.task(retry=Retry(max_retries=0))
+    def broken():
+        raise ValueError("no")
+
+    seen = queue.SimpleQueue()
+
+    def look(job):
+        try:
+            job.result()
+        except JobFailed as error:
+            seen.put(error)
+
+    with app.running():
+        job = broken.submit()
+        job.add_done_callback(lambda _: 1 / 0)
+        job.add_done_callback(look)
+        error = seen.get(timeout=30)
+    assert str(error) == f"job {job.id} failed: ValueError: no"
+    assert 'raise ValueError("no")' in error.__notes__[0]
+
+
+def test_running_works_off_the_queue_and_what_tasks_submit(app):
+    seen = []
+
+    @app.task
+    def count_down(n: int):
+        seen.append(n)
+        if n:
+            count_down.submit(n - 1)
+
+    with app.running():
+        count_down.submit(20)
+    assert seen == list(range(20, -1, -1))
+
+
+def test_running_uses_a_server_that_is_there(app, lab):
+    lab.server()
+    job = app.task(name="one")(lambda: 1).submit()
+    with app.running():
+        pass
+    assert lab.ended(job)["result"] == 1
+
+
+def test_jobs_run_with_no_server_and_are_recorded_later(lab):
+    lab.worker()
+    client = lab.new_client(request_timeout=0.3)
+    job = client.submit("fail", args=["a", 1])
+    until(lambda: len(lab.started()) == 2)
+    with pytest.raises(ServerUnavailable, match="broker-sched server"):
+        job.status()
+    with pytest.raises(ResultTimeout, match="server"):
+        job.result(timeout=0.2)
+    lab.server()
+    assert job.result(timeout=30) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda t: t.submit(), "missing a required argument: 'to'"),
+        (lambda t: t.submit(1), "argument 'to'.*got int"),
+        (lambda t: t.submit("a", subjct="b"), "did you mean 'subject'"),
+        (lambda t: t.submit("a", object()), "cannot be written as JSON"),
+        (lambda t: t.submit("x" * 2**20), "over the limit of 1,048,576"),
+        (lambda t: t.prepare("a", json.loads("[" * 70 + "]" * 70)), "deeper than 64"),
+        (lambda t: t.options(priorty=1), "did you mean 'priority'"),
+        (lambda t: t.options(priority=11), "priority"),
+        (lambda t: t.options(queue="a b"), "queue name"),
+        (lambda t: t.options(delay=5), "'delay' is not supported yet"),
+        (lambda t: t.options(key="k"), "'key' is not supported yet"),
+    ],
+)
+def test_a_bad_job_is_refused_before_any_connection(call, cause):
+    @App().task
+    def send(to: str, subject=""): ...
+
+    with pytest.raises(InvalidJob, match=cause):
+        call(send)
+
+
+@pytest.mark.parametrize(
+    ("define", "cause"),
+    [
+        (lambda app: [app.task(name="a")(len), app.task(name="a")(max)], "two tasks are named"),
+        (lambda app: app.task(priority="urgent")(len), "priority must be"),
+        (lambda app: app.task(retry=3)(len), "Retry"),
+        (lambda app: app.task(timout=3)(len), "did you mean 'timeout'"),
+        (lambda app: app.task(executor="asyncio")(len), "cannot run a plain"),
+        (lambda app: app.task("name"), "name="),
+        (lambda app: app.declare("a", executor="thread"), "needs a function"),
+        (lambda app: App(namspace="a"), "did you mean 'namespace'"),
+        (lambda app: App("amqp://host"), "url="),
+        (lambda app: app.task(name="a")(lambda: 1).submit(), "no broker"),
+    ],
+)
+def test_a_bad_definition_names_the_cause(define, cause):
+    with pytest.raises(ConfigError, match=cause):
+        define(App())
