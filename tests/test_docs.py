@@ -1,0 +1,43 @@
+import re
+import sys
+
+import pytest
+
+from broker_sched.model.control import OPERATIONS
+from broker_sched.model.job import Job
+from broker_sched.model.states import Reason
+from broker_sched.settings import Settings
+from tests.support import schemas
+from tests.support.lab import ROOT
+
+
+def test_the_readmes_program_needs_no_setting(lab):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (lab.folder / "tasks.py").write_text(program)
+    done = lab.run(sys.executable, "tasks.py", url=None, database_url=None)
+    assert (done.stdout, done.stderr) == ("5\n", "")
+
+
+def test_the_shop_example(lab):
+    (lab.folder / "shop.py").write_text((ROOT / "workers/shop.py").read_text())
+    worker = lab.fleet(app="shop:app")
+    assert lab.run(sys.executable, "shop.py").stdout.startswith("charged 12.50\nchecksum ")
+    worker.says("sent the receipt for order 17")
+
+
+def test_the_published_schemas_are_current():
+    for name, schema in schemas.generated().items():
+        assert schemas.published(name) == schema, "run python -m tests.support.schemas"
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("settings", [name.upper() for name in Settings.model_fields]),
+        ("failures", list(Reason)),
+        ("wire-protocol", [*OPERATIONS, *Job.__struct_fields__]),
+    ],
+)
+def test_the_manual_names_all_of_the_contract(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
