@@ -1,0 +1,120 @@
+"""Cron expressions in a time zone.
+
+croniter finds the wall-clock times, and we decide what a change of the clocks does to them, as
+cron does: a fixed time fires once, and a wildcard keeps its rhythm.
+"""
+
+import functools
+import re
+import zoneinfo
+from datetime import datetime, timedelta
+
+from croniter import CroniterBadDateError, CroniterError, croniter
+
+from broker_sched.model.errors import nearest
+
+_MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * sun",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
+
+
+@functools.cache
+def _zones() -> dict[str, str]:
+    return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime"}}
+
+
+def read_zone(name: str) -> str:
+    if (found := _zones().get(wanted := name.strip().lower().replace(" ", "_"))) is None:
+        cities = [zone for low, zone in _zones().items() if low.endswith(f"/{wanted}")]
+        hint = f"; did you mean {cities[0]!r}?" if cities else nearest(name, _zones().values())
+        raise ValueError(f"unknown time zone {name[:100]!r}{hint}")
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def read_cron(expression: str) -> str:
+    """Its one spelling, with six fields."""
+    text = " ".join(expression[:1000].lower().split())
+    if text.startswith("@") and text not in _MACROS:
+        raise ValueError(f"unknown cron macro {text[:40]!r}{nearest(text, _MACROS)}")
+    fields = _MACROS.get(text, text).split()
+    if len(fields) not in (5, 6):
+        raise ValueError(
+            f"a cron expression has five fields, or six with seconds first, not {len(fields)}"
+        )
+    if len(fields) == 6 and "?" in fields and re.search(r"(?<![#/])\d", fields[5]):
+        raise ValueError(
+            f"the weekday {fields[5]!r} is ambiguous, since Quartz counts from Sunday as 1 and "
+            "Spring from Monday: use a weekday name, like MON"
+        )
+    if any(re.search(r"(?<![a-z])[rh](?![a-z])", field) for field in fields):
+        raise ValueError("R and H are not supported in cron expressions: servers would disagree")
+    fields = ["*" if field == "?" else field for field in ["0", *fields][-6:]]
+    # 7 is Sunday too, which croniter takes only with five fields.
+    fields[5] = re.sub(r"(?<![#/\d])7(?!\d)", "0", re.sub(r"^[01]-7$", "0-6", fields[5]))
+    try:
+        _next_wall(" ".join(fields), _EPOCH.replace(year=2000))
+    except CroniterBadDateError:
+        raise ValueError(f"the cron expression {text!r} never fires") from None
+    except CroniterError as error:
+        raise ValueError(f"the cron expression {text!r} is invalid: {error}") from None
+    return " ".join(fields)
+
+
+@functools.lru_cache(maxsize=4096)
+def next_fire(expression: str, zone_name: str, after: int) -> int:
+    """The first time after `after`, in seconds since 1970."""
+    cron, zone = read_cron(expression), zoneinfo.ZoneInfo(zone_name)
+    is_fixed = not any(field.startswith("*") for field in cron.split()[1:3])
+    now = datetime.fromtimestamp(after, zone).replace(tzinfo=None, fold=0)
+    first, second = _instants(now, zone)
+    if is_fixed and first < second == after:  # This hour's times fired in its first pass.
+        now = datetime.fromtimestamp(_change(zone, first, second) - 1, zone).replace(tzinfo=None)
+    found = _following(cron, zone, now, after, is_fixed=is_fixed)
+    if not is_fixed and after == first < second:  # The clocks are about to go back.
+        change = _change(zone, first, second)
+        repeated = datetime.fromtimestamp(change, zone).replace(tzinfo=None, fold=0)
+        again = _instants(_next_wall(cron, repeated - timedelta(seconds=1)), zone)[1]
+        return min(found, again)
+    return found
+
+
+def _following(
+    cron: str, zone: zoneinfo.ZoneInfo, wall: datetime, after: int, *, is_fixed: bool
+) -> int:
+    while True:
+        first, second = _instants(wall := _next_wall(cron, wall), zone)
+        if first <= second:
+            return first if first > after else second
+        gap_end = _change(zone, second, first)
+        if is_fixed:
+            return gap_end
+        wall = datetime.fromtimestamp(gap_end, zone).replace(tzinfo=None) - timedelta(seconds=1)
+
+
+def _next_wall(cron: str, wall: datetime) -> datetime:
+    times = croniter(cron, wall, second_at_beginning=True, implement_cron_bug=True)
+    return _EPOCH + timedelta(seconds=times.get_next(float))
+
+
+def _instants(wall: datetime, zone: zoneinfo.ZoneInfo) -> tuple[int, int]:
+    """Equal for most times, rising in a repeated hour, and falling in a skipped one."""
+    first, second = (int(wall.replace(tzinfo=zone, fold=fold).timestamp()) for fold in (0, 1))
+    return first, second
+
+
+def _change(zone: zoneinfo.ZoneInfo, early: int, late: int) -> int:
+    """The first second with the later offset."""
+    before = datetime.fromtimestamp(early, zone).utcoffset()
+    while late - early > 1:
+        middle = (early + late) // 2
+        is_before = datetime.fromtimestamp(middle, zone).utcoffset() == before
+        early, late = (middle, late) if is_before else (early, middle)
+    return late

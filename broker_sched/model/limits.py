@@ -1,0 +1,84 @@
+"""Limits that hold across all workers."""
+
+import hashlib
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched.model.errors import ConfigError
+
+HEADER = "sched-limits"
+MOST_SLOTS = 100_000
+
+_RATE = re.compile(
+    r"(\d+) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?(ms|s|sec|second|m|min|minute|h|hour|d|day)s?"
+)
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+class Need(msgspec.Struct, array_like=True, gc=False):
+    """One slot out of `count`. With a period it frees that long after the job started."""
+
+    key: Annotated[str, Meta(max_length=200)]
+    count: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
+    period: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+
+
+read_needs = msgspec.json.Decoder(Annotated[list[Need], Meta(max_length=100)]).decode
+
+
+@dataclass(frozen=True)
+class Limit:
+    """At most `rate` starts, like "10/s", or `concurrency` running jobs, or both.
+
+    Tasks that give the same name share it. `per` names a parameter, and each of its values then
+    has a limit of its own.
+    """
+
+    name: str
+    _: KW_ONLY
+    rate: str | None = None
+    concurrency: int | None = None
+    per: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,100}", self.name):
+            raise ConfigError(
+                f"a limit's name is 1 to 100 letters, digits or '_.:-': {self.name!r}"
+            )
+        if self.rate is None and self.concurrency is None:
+            raise ConfigError(f"limit {self.name!r} needs a rate or a concurrency")
+        for need in needs(self, None):
+            if type(need.count) is not int or not 1 <= need.count <= MOST_SLOTS:
+                raise ConfigError(
+                    f"limit {self.name!r} must allow 1 to {MOST_SLOTS:,} jobs, not {need.count!r}"
+                )
+
+
+def needs(limit: Limit, value: Any) -> list[Need]:
+    """`value` is that of the `per` parameter. It is hashed, since it may be long or secret."""
+    suffix = ""
+    if limit.per is not None:
+        text = (
+            value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
+        )
+        suffix = " " + hashlib.sha256(text.encode()).hexdigest()[:32]
+    found = []
+    if limit.concurrency is not None:
+        found.append(Need(f"concurrency {limit.name}{suffix}", limit.concurrency))
+    if limit.rate is not None:
+        found.append(Need(f"rate {limit.name}{suffix}", *_read_rate(limit)))
+    return found
+
+
+def _read_rate(limit: Limit) -> tuple[int, float]:
+    if match := _RATE.fullmatch(" ".join(str(limit.rate).lower().split())):
+        period = float(match[2] or 1) * (0.001 if match[3] == "ms" else _SECONDS[match[3][0]])
+        if 0 < period <= 1e9:
+            return int(match[1]), period
+    raise ConfigError(
+        f"limit {limit.name!r}: a rate is like '10/s', '100/m' or '1/30s', not {limit.rate!r}"
+    )

@@ -1,0 +1,21 @@
+"""What servers tell all workers: cancellations and pauses."""
+
+import msgspec
+
+JOB, RUN, QUEUE, MARKER = "job", "run", "queue", "marker"
+
+KEPT_SECONDS = 3600
+"""How long the stream keeps a notice at least. Servers repeat those that still matter."""
+
+
+class Notice(msgspec.Struct, omit_defaults=True, gc=False):
+    kind: str
+    name: str
+    version: int = 1
+    """A cancel covers generations up to this. Of a queue's notices, the highest counts."""
+    is_on: bool = True
+
+
+class Notices(msgspec.Struct):
+    notices: list[Notice]
+    v: int = 1

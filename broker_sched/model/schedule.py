@@ -1,0 +1,138 @@
+"""A schedule: a recurring job or workflow, and the times of its ticks."""
+
+import collections
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched.model import workflow
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.job import Job, check_fields
+from broker_sched.model.times import LONGEST_WAIT, spell
+from broker_sched.model.workflow import WorkflowData
+
+SKIP, ONCE, CATCH_UP = "skip", "once", "catch_up"
+ALLOW, QUEUE, REPLACE = "allow", "queue", "replace"
+MOST_TICKS = 10_000
+TICK_PARAM = "tick"
+
+Period = Annotated[float, Meta(ge=0.1, le=LONGEST_WAIT)]
+
+_NAME = re.compile(r"[\w][\w.:-]{0,69}")
+
+
+class Schedule(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    name: str
+    cron: str | None = None
+    every: Period | None = None
+    after_each: Period | None = None
+    timezone: str = "UTC"
+    job: Job | None = None
+    workflow: WorkflowData | None = None
+    misfire: str = ONCE
+    max_catch_up: Annotated[int, Meta(ge=1, le=MOST_TICKS)] = 100
+    overlap: str = ALLOW
+    v: Annotated[int, Meta(ge=1, le=1)] = 1
+
+
+class ScheduleStatus(msgspec.Struct):
+    name: str
+    app: str | None
+    """The app that declares it; null if it was made at run time."""
+    paused: bool
+    next_at: datetime | None
+    last_tick: datetime | None
+    last_id: str | None
+    schedule: dict[str, Any]
+
+
+def check(schedule: Schedule) -> Schedule:
+    """Also brings its fields into their one spelling."""
+    from broker_sched.model import cron  # Only those who have schedules pay for croniter.
+
+    try:
+        if not _NAME.fullmatch(schedule.name):
+            raise ValueError("its name is 1 to 70 letters, digits or any of '_.:-'")
+        if [schedule.cron, schedule.every, schedule.after_each].count(None) != 2:
+            raise ValueError("give one of cron, every and after_each")
+        schedule.timezone = cron.read_zone(schedule.timezone)
+        if schedule.cron is not None:
+            cron.read_cron(schedule.cron)
+        schedule.misfire = _choice("misfire", schedule.misfire, SKIP, ONCE, CATCH_UP)
+        schedule.overlap = _choice("overlap", schedule.overlap, ALLOW, SKIP, QUEUE, REPLACE)
+        _check_work(schedule)
+    except ValueError as error:
+        raise InvalidJob(f"schedule {schedule.name[:100]!r}: {error}") from None
+    return schedule
+
+
+def tick_id(name: str, tick: float) -> str:
+    return f"{name}@{spell(tick)}"
+
+
+def next_tick(schedule: Schedule, after: float) -> float:
+    """For `cron` and `every`. A rate counts from 1970, so all servers find the same ticks."""
+    if schedule.every is not None:
+        step = round(schedule.every * 1000)
+        return (int(after * 1000 + 0.01) // step + 1) * step / 1000
+    from broker_sched.model import cron
+
+    return cron.next_fire(str(schedule.cron), schedule.timezone, int(after))
+
+
+def ticks(schedule: Schedule, start: float, end: float) -> Iterator[float]:
+    """From `start` on, and before `end`."""
+    tick = start - 0.0005
+    while (tick := next_tick(schedule, tick)) < end - 0.0004:
+        yield tick
+
+
+def catch_up(
+    schedule: Schedule, next_at: float, missed_before: float, now: float
+) -> tuple[list[float], list[float], float | None]:
+    """The missed ticks to make up for, the ticks that are due, and the next one."""
+    if schedule.after_each is not None:
+        return [], [round(next_at, 3)], None
+    missed, due = [], []
+    if next_at < missed_before:
+        missed = _made_up_for(schedule, next_at, missed_before)
+        next_at = next_tick(schedule, missed_before - 0.0005)
+    while next_at <= now:
+        due.append(next_at)
+        next_at = next_tick(schedule, next_at)
+    return missed, due, next_at
+
+
+def _made_up_for(schedule: Schedule, start: float, end: float) -> list[float]:
+    """Which of the missed ticks to fire: the latest, found without walking through a long gap."""
+    wanted = {SKIP: 0, ONCE: 1, CATCH_UP: schedule.max_catch_up}[schedule.misfire]
+    span = 1.0
+    while wanted:
+        latest = collections.deque(ticks(schedule, max(start, end - span), end), wanted)
+        if len(latest) == wanted or end - span <= start:
+            return list(latest)
+        span *= 4
+    return []
+
+
+def _choice(field: str, value: str, *known: str) -> str:
+    if (chosen := re.sub("[ -]", "_", value.strip().lower())) not in known:
+        raise ValueError(f"{field} is one of {', '.join(known)}, not {value[:40]!r}")
+    return chosen
+
+
+def _check_work(schedule: Schedule) -> None:
+    work = schedule.job or schedule.workflow
+    if work is None or (schedule.job and schedule.workflow):
+        raise ValueError("give either a job or a workflow")
+    for field in ("id", "key", "run_at", "expires_at"):
+        if getattr(work, field, None) is not None:
+            raise ValueError(f"what it starts takes no {field}, since every tick would share it")
+    if isinstance(work, Job):
+        check_fields(work)
+    else:
+        workflow.check(work, (TICK_PARAM,))

@@ -1,0 +1,43 @@
+"""Moments and durations, as people and other programs write them."""
+
+import re
+from datetime import UTC, datetime
+
+LONGEST_WAIT = 100 * 365 * 86_400
+
+
+def read_time(text: str, field: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise ValueError(
+            f"{field} must be ISO 8601, like 2027-01-31T09:00:00Z, not {text[:40]!r}"
+        ) from None
+    if moment.tzinfo is None:
+        raise ValueError(f"{field} has no offset, so it is ambiguous: add Z or +01:00")
+    if not 1970 < moment.year < 3000:
+        raise ValueError(f"{field} must lie in the years 1971 to 2999")
+    return moment
+
+
+def read_duration(text: str) -> float:
+    if not (
+        match := re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?(ms|s|m|min|h|d)?", text.strip().lower())
+    ):
+        raise ValueError("a duration is seconds, or like 500ms, 15m, 2h or 7d")
+    return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86_400}.get(
+        match[2], 1
+    )
+
+
+def epoch(text: str | None) -> float | None:
+    """For a time that `read_time` has accepted."""
+    return None if text is None else read_time(text, "a time").timestamp()
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def spell(seconds: float) -> str:
+    return moment(seconds).isoformat().replace("+00:00", "Z")

@@ -1,0 +1,156 @@
+"""A workflow: a graph of steps, in the one JSON shape that files and requests share."""
+
+import collections
+import graphlib
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched.model import codec
+from broker_sched.model.errors import InvalidJob, nearest
+from broker_sched.model.job import Job, Name, check_fields
+
+MOST_STEPS = 100_000
+MOST_ITEMS = 100_000
+LARGEST_WORKFLOW = 15 * 1024 * 1024
+
+SUCCEEDED, FAILED, ALWAYS = "succeeded", "failed", "always"
+RESULT, OUTCOME, PARAM, LITERAL = "$result", "$outcome", "$param", "$literal"
+_REFERENCES = (RESULT, OUTCOME, PARAM, LITERAL)
+
+# A slash would make the ids of a run's jobs ambiguous.
+_PART = re.compile(r"[^/\x00-\x1f]{1,100}")
+
+
+class Step(Job):
+    """A job, and its place in the graph."""
+
+    after: list[str] | str = msgspec.field(default_factory=list)
+    for_each: list[Any] | dict[str, Any] | None = None
+    when: str = SUCCEEDED
+    max_parallel: Annotated[int, Meta(ge=1, le=MOST_ITEMS)] | None = None
+    allow_failures: bool = False
+
+
+class WorkflowData(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A workflow. `id`, `key`, `meta` and `params` belong to the run that it starts."""
+
+    name: Name
+    steps: dict[str, Step]
+    id: str | None = None
+    key: Name | None = None
+    meta: dict[str, Any] | None = None
+    params: dict[str, Any] = {}
+    v: Annotated[int, Meta(ge=1, le=1)] = 1
+
+
+class Graph(msgspec.Struct):
+    parents: dict[str, list[str]]
+    children: dict[str, list[str]]
+    levels: dict[str, int]
+
+
+_WORKFLOW = codec.Reader(WorkflowData, "workflow", Step)
+
+
+def job_id(run: str, step: str, item: int | None = None) -> str:
+    return f"{run}/{step}" if item is None else f"{run}/{step}/{item}"
+
+
+def read_workflow(data: bytes) -> WorkflowData:
+    workflow = _WORKFLOW.read(data, LARGEST_WORKFLOW)
+    json.loads(data, object_pairs_hook=_refuse_duplicates)  # msgspec keeps the last in silence.
+    return workflow
+
+
+def check(workflow: WorkflowData, more_params: tuple[str, ...] = ()) -> Graph:
+    """Also brings the steps' fields into their one spelling."""
+    if not 0 < len(workflow.steps) <= MOST_STEPS:
+        raise InvalidJob(f"a workflow has 1 to {MOST_STEPS:,} steps, not {len(workflow.steps):,}")
+    if workflow.id is not None and not _PART.fullmatch(workflow.id):
+        raise InvalidJob("a run's id is 1 to 100 characters, and none is '/'")
+    parents = {}
+    params = {*workflow.params, *more_params}
+    for name, step in workflow.steps.items():
+        try:
+            parents[name] = _check_step(name, step, workflow.steps, params)
+        except ValueError as error:
+            raise InvalidJob(f"step {name[:100]!r}: {error}") from None
+    try:
+        order = list(graphlib.TopologicalSorter(parents).static_order())
+    except graphlib.CycleError as error:
+        path = error.args[1] if len(error.args[1]) < 50 else [*error.args[1][:48], "…"]
+        raise InvalidJob(f"the workflow has a cycle: {' → '.join(path)}") from None
+    graph = Graph(parents, {name: [] for name in parents}, {})
+    for name in order:
+        graph.levels[name] = max((graph.levels[parent] for parent in parents[name]), default=0) + 1
+        for parent in parents[name]:
+            graph.children[parent].append(name)
+    return graph
+
+
+def substitute(value: Any, look_up: Callable[[str, str], Any]) -> Any:
+    """The value with each reference replaced by `look_up(kind, name)`."""
+    if type(value) is list:
+        return [substitute(item, look_up) for item in value]
+    if type(value) is not dict:
+        return value
+    if len(value) == 1 and (kind := next(iter(value))).startswith("$"):
+        if kind == LITERAL:
+            return value[kind]
+        if kind not in _REFERENCES:
+            hint = nearest(kind, _REFERENCES)
+            raise ValueError(f"{kind[:40]!r} is no reference (wrap data in $literal){hint}")
+        if type(value[kind]) is not str:
+            raise ValueError(f"{kind} takes a name")
+        return look_up(kind, value[kind])
+    return {key: substitute(item, look_up) for key, item in value.items()}
+
+
+def references(step: Step) -> list[tuple[str, str]]:
+    found: list[tuple[str, str]] = []
+    for value in (step.args, list(step.kwargs.values()), step.for_each):
+        if value:
+            substitute(value, lambda kind, name: found.append((kind, name)))
+    return found
+
+
+def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str]) -> list[str]:
+    if not _PART.fullmatch(name):
+        raise ValueError("a step's name is 1 to 100 characters, and none is '/'")
+    if step.id is not None or step.key is not None:
+        raise ValueError("a step takes no id or key; give them to the run")
+    check_fields(step)
+    step.when = step.when.strip().lower()
+    if step.when not in (SUCCEEDED, FAILED, ALWAYS):
+        raise ValueError(f"`when` is succeeded, failed or always, not {step.when[:40]!r}")
+    if step.for_each is None and (step.max_parallel or step.allow_failures):
+        raise ValueError("max_parallel and allow_failures need for_each")
+    if isinstance(step.for_each, dict) and list(step.for_each) not in (
+        [RESULT],
+        [PARAM],
+        [LITERAL],
+    ):
+        raise ValueError('for_each takes a list, {"$result": STEP} or {"$param": NAME}')
+    parents = [step.after] if isinstance(step.after, str) else list(step.after)
+    for kind, target in references(step):
+        if kind != PARAM:
+            parents.append(target)
+        elif target not in params:
+            raise ValueError(f"the run has no param {target[:100]!r}{nearest(target, params)}")
+    for parent in parents:
+        if parent not in steps:
+            raise ValueError(f"there is no step {parent[:100]!r}{nearest(parent, steps)}")
+    if step.when == FAILED and not parents:
+        raise ValueError("`when: failed` needs a step in `after` that could fail")
+    return list(dict.fromkeys(parents))
+
+
+def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> None:
+    if len(pairs) > 1 and len(dict(pairs)) < len(pairs):
+        name = collections.Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise InvalidJob(f"the workflow has a duplicate step or field, {name[:100]!r}")
