@@ -16,6 +16,7 @@ from broker_sched.model.errors import (
     JobSkipped,
     RequestFailed,
     ResultTimeout,
+    RunFailed,
     ServerUnavailable,
     SubmitUnconfirmed,
 )
@@ -28,15 +29,19 @@ if TYPE_CHECKING:
     from broker_sched.client.asynchronous import AsyncClient
     from broker_sched.client.blocking import Client
     from broker_sched.client.handles import AsyncJobHandle, JobHandle
+    from broker_sched.client.runs import AsyncRunHandle, RunHandle
     from broker_sched.model.job import Job
-    from broker_sched.model.status import JobStatus
+    from broker_sched.model.limits import Limit
+    from broker_sched.model.status import JobStatus, RunStatus
     from broker_sched.task import Task
     from broker_sched.tasks.context import CurrentJob, current_job
+    from broker_sched.workflow import Step, Workflow
 
 __all__ = [
     "App",
     "AsyncClient",
     "AsyncJobHandle",
+    "AsyncRunHandle",
     "BrokerBlocked",
     "BrokerSchedError",
     "BrokerUnavailable",
@@ -52,15 +57,21 @@ __all__ = [
     "JobNotFound",
     "JobSkipped",
     "JobStatus",
+    "Limit",
     "Priority",
     "RequestFailed",
     "ResultTimeout",
     "Retry",
     "RetryLater",
+    "RunFailed",
+    "RunHandle",
+    "RunStatus",
     "ServerUnavailable",
     "State",
+    "Step",
     "SubmitUnconfirmed",
     "Task",
+    "Workflow",
     "current_job",
 ]
 
@@ -69,12 +80,18 @@ _HOMES = {
     "App": "app",
     "AsyncClient": "client.asynchronous",
     "AsyncJobHandle": "client.handles",
+    "AsyncRunHandle": "client.runs",
     "Client": "client.blocking",
     "CurrentJob": "tasks.context",
     "Job": "model.job",
     "JobHandle": "client.handles",
     "JobStatus": "model.status",
+    "Limit": "model.limits",
+    "RunHandle": "client.runs",
+    "RunStatus": "model.status",
+    "Step": "workflow",
     "Task": "task",
+    "Workflow": "workflow",
     "current_job": "tasks.context",
 }
 

@@ -3,27 +3,42 @@
 import contextlib
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 from broker_sched.client.blocking import Client
-from broker_sched.client.envelopes import JobLike
+from broker_sched.client.envelopes import JobLike, in_seconds
 from broker_sched.client.handles import JobHandle
-from broker_sched.model.errors import ConfigError, nearest
+from broker_sched.client.runs import RunHandle, WorkflowLike
+from broker_sched.model import codec, schedule
+from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job
+from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority
 from broker_sched.model.retry import Retry
-from broker_sched.settings import Settings, check_setting_names
-from broker_sched.task import Task, in_seconds
+from broker_sched.settings import LARGEST_SIZE, Settings, check_setting_names
+from broker_sched.task import Task
 from broker_sched.tasks.definition import TaskDefinition, default_name
 from broker_sched.tasks.loading import BaseApp
 from broker_sched.tasks.registry import Registry
+from broker_sched.tasks.values import ANY
+from broker_sched.workflow import Workflow
 
 P = ParamSpec("P")
 R = TypeVar("R")
 H = TypeVar("H", bound=Callable[[], Any])
 
 _DEFAULT_RETRY = Retry()
-_OPTIONS = ("name", "queue", "priority", "retry", "timeout", "executor", "executor_options")
+_SCHEDULE = codec.Reader(schedule.Schedule, "schedule")
+_OPTIONS = (
+    "name",
+    "queue",
+    "priority",
+    "retry",
+    "timeout",
+    "executor",
+    "executor_options",
+    "limits",
+)
 
 
 class _Decorator(Protocol):
@@ -43,13 +58,13 @@ class App(BaseApp):
 
     def __init__(
         self,
-        name: str = "app",
+        name: str | None = None,
         *,
         include: Sequence[str] = (),
         plugins: Sequence[object] = (),
         **settings: Any,
     ) -> None:
-        if "://" in name:
+        if name and "://" in name:
             raise ConfigError("App's first argument is its name: give the broker as url=")
         check_setting_names(settings)
         self.name = name
@@ -75,6 +90,7 @@ class App(BaseApp):
         timeout: float | timedelta | None = ...,
         executor: str | None = ...,
         executor_options: Mapping[str, Any] | None = ...,
+        limits: Sequence[Limit] = ...,
     ) -> _Decorator: ...
     def task(self, function: Any = None, /, **defaults: Any) -> Any:  # type: ignore[misc]
         """Registers a function as a task. Use it with or without parentheses."""
@@ -99,11 +115,37 @@ class App(BaseApp):
         priority: int | str = Priority.MEDIUM,
         retry: Retry = _DEFAULT_RETRY,
         timeout: float | timedelta | None = None,
+        limits: Sequence[Limit] = (),
     ) -> Task[..., Any, Any]:
         """Registers a task with no function, for an executor that needs none."""
         return self._register(
-            name, None, queue, priority, retry, timeout, executor, executor_options
+            name, None, queue, priority, retry, timeout, executor, executor_options, limits
         )
+
+    def schedule(
+        self,
+        name: str,
+        work: Task[..., Any, Any] | Job | Workflow,
+        *,
+        cron: str | None = None,
+        every: float | timedelta | None = None,
+        after_each: float | timedelta | None = None,
+        timezone: str = "UTC",
+        misfire: Literal["skip", "once", "catch_up"] = "once",
+        max_catch_up: int = 100,
+        overlap: Literal["allow", "skip", "queue", "replace"] = "allow",
+    ) -> None:
+        """Declares a recurring task, job from `prepare`, or workflow. `server APP` syncs it."""
+        if name in self._registry.schedules:
+            raise ConfigError(f"two schedules are named {name!r}")
+        fields = {"name": name, "cron": cron, "timezone": str(timezone), "overlap": overlap}
+        timing = {"every": in_seconds(every), "after_each": in_seconds(after_each)}
+        missed = {"misfire": misfire, "max_catch_up": max_catch_up}
+        try:
+            data = ANY.dump(fields | timing | missed | _as_work(work))
+            self._registry.schedules[name] = schedule.check(_SCHEDULE.read(data, LARGEST_SIZE))
+        except InvalidJob as error:
+            raise ConfigError(str(error)) from None
 
     def on_worker_start(self, hook: H) -> H:
         """Runs before the first job, in each worker process and in each of its children."""
@@ -127,6 +169,21 @@ class App(BaseApp):
     def job(self, job_id: object) -> JobHandle[Any]:
         """A handle for a job that was submitted elsewhere. Its result is plain JSON data."""
         return self._client().job(job_id)
+
+    def submit_run(
+        self,
+        workflow: WorkflowLike,
+        params: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> RunHandle:
+        """Starts a workflow. Returns once a server has stored all of it."""
+        return self._client().submit_run(workflow, params, id=id, key=key, meta=meta)
+
+    def run(self, run_id: object) -> RunHandle:
+        return self._client().run(run_id)
 
     @contextlib.contextmanager
     def running(self, *, concurrency: int = 8, grace: float = 60) -> Iterator[Self]:
@@ -161,6 +218,7 @@ class App(BaseApp):
         timeout: float | timedelta | None = None,
         executor: str | None = None,
         executor_options: Mapping[str, Any] | None = None,
+        limits: Sequence[Limit] = (),
         **unknown: Any,
     ) -> Task[..., Any, Any]:
         for option in unknown:
@@ -176,6 +234,7 @@ class App(BaseApp):
             in_seconds(timeout),
             executor,
             executor_options or {},
+            limits,
         )
         self._registry.add(definition)
         self._queues.add(definition.queue)
@@ -186,3 +245,12 @@ class App(BaseApp):
         if task := self._registry.tasks.get(name):
             handle._shape = task.signature.result
         return handle
+
+
+def _as_work(work: object) -> dict[str, Any]:
+    if isinstance(work, Workflow):
+        return {"workflow": work.to_dict()}
+    job = work.prepare() if isinstance(work, Task) else work
+    if not isinstance(job, Job):
+        raise InvalidJob(f"a schedule starts a task, a prepared job or a workflow, not {work!r}")
+    return {"job": job.to_dict() | {"id": None}}

@@ -12,7 +12,8 @@ from broker_sched.amqp.faults import Lost
 from broker_sched.local.broker import LocalBroker
 from broker_sched.loops import Chores, LoopThread
 from broker_sched.model.errors import ConfigError
-from broker_sched.server.server import AnotherServer, Server
+from broker_sched.server.claim import AnotherServer
+from broker_sched.server.server import Server
 from broker_sched.settings import state_folder
 from broker_sched.tasks import loading
 from broker_sched.worker.worker import Worker
@@ -32,7 +33,7 @@ class _Scheduler:
         registry, settings = self._app._registry, self._app._settings
         self._server = Server(settings, registry.queues())
         try:
-            await self._server.start()
+            await self._server.start(loading.declared(self._app))
             self._duties.start(self._server.work())
         except AnotherServer:
             log.info("the namespace has a server already, which records this worker's jobs")
@@ -47,13 +48,24 @@ class _Scheduler:
         deadline = time.monotonic() + grace
         if work_off:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._worker.until_idle(), grace)
+                await asyncio.wait_for(self._work_off(self._worker), grace)
         await self._worker.drain(max(deadline - time.monotonic(), 0), asyncio.Event())
         if self._server is not None:
             with contextlib.suppress(TimeoutError, Lost):
                 await asyncio.wait_for(
                     self._server.caught_up(), self._app._settings.request_timeout
                 )
+
+    async def _work_off(self, worker: Worker) -> None:
+        """Until neither has anything for the other: the end of a step releases the next."""
+        while True:
+            await worker.until_idle()
+            acks = worker.acks
+            if self._server is not None:
+                with contextlib.suppress(Lost):
+                    await self._server.settle()
+            if await worker.is_idle() and acks == worker.acks:
+                return
 
     async def close(self) -> None:
         await self._duties.cancel()

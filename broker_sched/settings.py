@@ -1,26 +1,32 @@
 """Settings, from arguments, `BROKER_SCHED_*` variables and `.env`, in that order."""
 
+import difflib
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+import dotenv
 import filelock
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from broker_sched.model.errors import ConfigError, nearest
+from broker_sched.model.times import read_duration
 
 PREFIX = "BROKER_SCHED_"
 STATE_FOLDER = ".broker-sched"
 URL_FILE = "url"
 BROKER_LOCK = "broker.lock"
 MIB = 1024 * 1024
+# A job and its result can share one event, and RabbitMQ 4 takes 16 MiB.
+LARGEST_SIZE = 6 * MIB
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if type(value) is str else value)
-Seconds = Annotated[float, Field(gt=0, le=1e9)]
-# A job and its result can share one event, and RabbitMQ 4 takes 16 MiB.
-Size = Annotated[int, Field(ge=1024, le=6 * MIB)]
+_Duration = BeforeValidator(lambda value: read_duration(value) if type(value) is str else value)
+Seconds = Annotated[float, Field(gt=0, le=1e9), _Duration]
+Size = Annotated[int, Field(ge=1024, le=LARGEST_SIZE)]
 
 
 class Settings(BaseSettings):
@@ -43,7 +49,7 @@ class Settings(BaseSettings):
     request_timeout: Seconds = 10
     max_job_size: Size = MIB
     max_result_size: Size = MIB
-    unknown_task_timeout: Annotated[float, Field(ge=0, le=86400)] = 120
+    unknown_task_timeout: Annotated[float, Field(ge=0, le=86400), _Duration] = 120
     retention: Seconds = 7 * 86400
     dead_retention: Seconds = 30 * 86400
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
@@ -82,15 +88,29 @@ def check_setting_names(given: dict[str, Any]) -> None:
 def load_settings(**given: Any) -> Settings:
     check_setting_names(given)
     try:
+        _refuse_misspelt([*os.environ, *dotenv.dotenv_values(".env", encoding="utf-8-sig")])
         return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         got = "" if name.endswith("url") else f", not {problem['input']!r}"
         expected = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "string_pattern_mismatch":
+            expected = "expected 1 to 64 letters, digits or any of '_.-'"
         raise ConfigError(f"{PREFIX}{name.upper()}: {expected}{got}") from None
     except UnicodeDecodeError:
         raise ConfigError(".env is not UTF-8: save it again with that encoding") from None
+
+
+def _refuse_misspelt(variables: list[str]) -> None:
+    """Only near misses: Kubernetes and plugins set other variables with our prefix."""
+    for variable in filter(lambda name: name.upper().startswith(PREFIX), variables):
+        name = variable[len(PREFIX) :].lower()
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.88)
+        if close and close[0] != name:
+            raise ConfigError(
+                f"unknown setting {variable}; did you mean {PREFIX}{close[0].upper()}?"
+            )
 
 
 def state_folder() -> Path:

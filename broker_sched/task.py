@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from broker_sched.client.blocking import Client
 from broker_sched.client.envelopes import Envelope, make_job, one_of_many, seal
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
+from broker_sched.model.control import CancelOutcome
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
-from broker_sched.model.job import DEFAULT_QUEUE, RESERVED_FIELDS, Job, new_id
+from broker_sched.model.job import DEFAULT_QUEUE, Job, new_id
 from broker_sched.model.priority import Priority
 from broker_sched.tasks.definition import TaskDefinition
 
@@ -29,10 +30,10 @@ class Options(TypedDict, total=False):
     max_retries: int
     description: str
     meta: Mapping[str, Any]
-
-
-def in_seconds(duration: float | timedelta | None) -> float | None:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+    key: str
+    delay: float | timedelta
+    run_at: datetime | str
+    expires_at: datetime | str
 
 
 class Task(Generic[P, Called, R]):
@@ -61,14 +62,11 @@ class Task(Generic[P, Called, R]):
 
     def options(self, **options: Unpack[Options]) -> Self:
         """The same task with other fields for its jobs."""
-        for name in options.keys() - {*Options.__annotations__, *RESERVED_FIELDS}:
+        for name in options.keys() - Options.__annotations__.keys():
             raise InvalidJob(f"unknown option {name!r}{nearest(name, Options.__annotations__)}")
-        fields: dict[str, Any] = {**options}
-        if "timeout" in options:
-            fields["timeout"] = in_seconds(options["timeout"])
-        job = make_job(self._template, fields, self._client()._settings.max_job_size)
+        job = make_job(self._template, options, self._client()._settings.max_job_size)
         changed = copy.copy(self)
-        changed._template = replace(job, id=job.id if fields.get("id") else self._template.id)
+        changed._template = replace(job, id=job.id if options.get("id") else self._template.id)
         return changed
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
@@ -95,8 +93,10 @@ class Task(Generic[P, Called, R]):
 
         It checks all first, then submits them without waiting for each confirm in turn.
         """
-        if self._template.id is not None:
-            raise InvalidJob("many jobs cannot share one id: use app.submit_many with prepare")
+        if self._template.id is not None or self._template.key is not None:
+            raise InvalidJob(
+                "many jobs cannot share one id or key: use app.submit_many with prepare"
+            )
         client, envelopes = self._client(), []
         for index, call in enumerate(calls):
             try:
@@ -107,13 +107,18 @@ class Task(Generic[P, Called, R]):
         shape = self._definition.signature.result
         return [JobHandle(client, job_id, shape) for job_id, _ in envelopes]
 
+    def cancel(self, *, key: str) -> CancelOutcome:
+        """Cancels this task's job with that key, even if it has not arrived yet."""
+        return self._client().cancel(self.name, key=key)
+
     def _job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
         args, kwargs = self._definition.signature.dump(args, kwargs)
         return replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())
 
     def _seal(self, job: Job) -> Envelope:
         client = self._client()
-        return seal(job, client._names, client._settings.max_job_size)
+        needs = self._definition.needs(job) if self._definition.limits else ()
+        return seal(job, client._names, client._settings.max_job_size, needs)
 
 
 def _arguments(call: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

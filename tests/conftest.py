@@ -4,13 +4,21 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from broker_sched import ConfigError
 from broker_sched.local.broker import LocalBroker
 from tests.support.lab import Lab, missing
+from tests.support.postgres import Postgres
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    suppress_health_check=list(HealthCheck),
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+)
 settings.load_profile("seeded")
 
 GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
@@ -63,6 +71,32 @@ def broker_url(private_broker):
 def lab(broker_url, tmp_path):
     with Lab(broker_url, tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """A test that asks for it runs on both stores."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/jobs.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def on_both(lab, database_url):
+    lab.settings["database_url"] = database_url
+    return lab
+
+
+@pytest.fixture
+def on_postgres(lab, postgres):
+    lab.settings["database_url"] = postgres.new_database()
+    return lab
 
 
 def _docker_answers():

@@ -27,7 +27,7 @@ def test_submit_and_inspect(lab, cli):
         job_id,
         True,
     )
-    assert cli("jobs", "list", "--until", "2020-01-01 00:00z").stdout == "No jobs.\n"
+    assert cli("jobs", "list", "--until", "2020-01-01 00:00z").stdout == "No jobs match.\n"
     assert "no job 'nobody'" in cli("jobs", "show", "nobody").stderr
 
 
@@ -76,7 +76,7 @@ def test_setup_lets_others_publish_first(lab):
         (["submit", "a", "-k", "b"], "NAME=VALUE"),
         (["submit", "a", "-p", "urgent"], "priority must be"),
         (["jobs", "list", "--since", "2027-01-01"], "ambiguous"),
-        (["jobs", "list", "--since", "soon"], "expected an age"),
+        (["jobs", "list", "--since", "soon"], "give an age"),
         (["worker", "a:app", "--queue", "a b"], "queue name"),
     ],
 )
@@ -133,3 +133,106 @@ def test_a_queue_with_other_arguments_keeps_its_messages(lab):
     lab.channel.basic_publish("", queue, b"mine")
     done = lab.cli("worker", "sample:app")
     assert (done.returncode, queue in done.stderr, lab.depth(queue)) == (1, True, 1)
+
+
+WORKFLOW = """\ufeffname: sums
+params: {start: 1}
+steps:
+  no: {task: add, args: [{$param: start}, 1]}
+  'a "b"': {task: invert, for_each: [1, 2], after: no}
+  last: {task: invert, args: [{$result: no}, mended]}
+"""
+
+
+def test_runs(lab, cli):
+    lab.fleet()
+    (lab.folder / "flow.yml").write_text(WORKFLOW, newline="\r\n")
+    done = cli("runs", "submit", "flow.yml", "--wait", "--json")
+    assert (done.exit_code, json.loads(done.stdout)["steps"][2]["result"]) == (0, 0.5)
+    done = cli("runs", "submit", "flow.yml", "--param", "start=-1", "--id", "r", "--wait")
+    assert (done.exit_code, "ZeroDivisionError" in done.stdout) == (1, True)
+    assert cli("runs", "list", "--state", "failed").stdout.splitlines()[1].startswith("r ")
+    chart = cli("runs", "show", "r", "--mermaid").stdout
+    assert ('s1["a #34;b#34; x2"]:::succeeded' in chart, "s0 --> s2" in chart) == (True, True)
+    lab.open_gate("mended")
+    assert cli("runs", "resume", "r", "--wait").exit_code == 0
+    assert '"mended"' in cli("runs", "show", "r").stdout
+    assert cli("runs", "cancel", "r").exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        (
+            "a.yaml",
+            "name: w\nsteps:\n  a: {task: t}\n  a: {task: t}",
+            "line 4: found duplicate step",
+        ),
+        (
+            "a.json",
+            '{"name": "w", "steps": {"a": {"task": "t"}, "a": {"task": "t"}}}',
+            "duplicate step",
+        ),
+        ("a.yaml", "name: w\nsteps: [", "line 2"),
+        ("a.json", '{"name": "w",\n}', "line 2"),
+        ("a.yaml", "name: w\nsteps: {a: {task: t, run_at: 2027-01-01 09:00:00}}", "ambiguous"),
+        ("a.yaml", "name: !!python/object/apply:os.getcwd []", "constructor"),
+        ("a.yaml", "a: &a [*a]", "expand past"),
+    ],
+)
+def test_a_bad_workflow_file(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    done = CliRunner().invoke(main, ["runs", "submit", name])
+    assert (done.exit_code, cause in done.stderr) == (2, True), done.output
+
+
+def test_timed_jobs_and_queues(lab, cli):
+    lab.server()
+    job_id = cli("submit", "noop", "--delay", "30m", "--key", "k").stdout.strip()
+    assert "2900-0" in cli("jobs", "move", job_id, "--run-at", "2900-06-01 09:00z").stdout
+    assert "runs at 2900" in cli("jobs", "list", "--state", "scheduled").stdout
+    assert "1 scheduled" in cli("queues", "list").stdout
+    assert cli("jobs", "cancel", "--task", "noop", "--key", "k").stdout.startswith("cancelled")
+    assert "paused" in cli("queues", "pause", "default").stdout
+    assert not json.loads(cli("queues", "resume", "default", "--json").stdout)["paused"]
+
+
+def test_waiting_says_what_for(lab):
+    lab.server()
+    waiting = lab.start("submit", "add", 1, 2, "--wait").says("no worker has taken it")
+    lab.worker()
+    assert (waiting.popen.wait(30), waiting.output.splitlines()[-1]) == (0, "3")
+
+
+def test_schedules(lab, cli):
+    lab.fleet()
+    made = cli(
+        "schedules",
+        "create",
+        "s",
+        "add",
+        "1",
+        "-k",
+        "b=2",
+        "--cron",
+        "@yearly",
+        "--tz",
+        "asia/tokyo",
+    )
+    assert "@yearly Asia/Tokyo" in made.stdout
+    assert lab.client.job(cli("schedules", "trigger", "s").stdout.strip()).result(30) == 3
+    assert "every 86400 s" in cli("schedules", "edit", "s", "--every", "1d").stdout
+    assert "paused" in cli("schedules", "pause", "s").stdout
+    assert len(cli("schedules", "backfill", "s", "--since", "3d").stdout.split()) in (2, 3)
+    assert json.loads(cli("schedules", "resume", "s", "--json").stdout)["next_at"]
+    (lab.folder / "s.yaml").write_text(
+        "name: t\nafter_each: 600\nworkflow: {name: w, steps: {a: {task: noop}}}"
+    )
+    assert cli("schedules", "create", "--file", "s.yaml").exit_code == 0
+    assert [line.split()[-1] for line in cli("schedules", "list").stdout.splitlines()] == [
+        "starts",
+        "add",
+        "w",
+    ]
+    cli("schedules", "remove", "s")
+    assert "no schedule 's'" in cli("schedules", "show", "s").stderr

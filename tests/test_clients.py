@@ -193,3 +193,15 @@ def test_closing_ends_a_wait(lab):
     client.close()
     waiter.join()
     assert errors == ["the client was closed while it waited for a job"]
+
+
+@either_client
+def test_a_refused_job_is_not_sent_again(lab, make):
+    client = make(lab)
+    client.submit("noop")
+    full = {"x-max-length": 0, "x-overflow": "reject-publish"}
+    queue = lab.channel.queue_declare("", exclusive=True, arguments=full).method.queue
+    lab.channel.queue_bind(queue, lab.names.jobs)
+    with pytest.raises(SubmitUnconfirmed, match="may be full"):
+        client.submit("noop")
+    assert lab.depth(lab.names.queue("default")) == 2

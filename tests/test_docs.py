@@ -25,6 +25,24 @@ def test_the_shop_example(lab):
     worker.says("sent the receipt for order 17")
 
 
+def test_the_orders_example(lab):
+    (lab.folder / "orders.py").write_text((ROOT / "workers/orders.py").read_text())
+    lab.fleet(app="orders:app")
+    done = lab.run(sys.executable, "orders.py")
+    assert done.stdout == "paid in time: True\nthe other order: expired\n"
+
+
+def test_the_wordcount_example_and_its_schedule(lab):
+    (lab.folder / "wordcount.py").write_text((ROOT / "workers/wordcount.py").read_text())
+    (lab.folder / "a.md").write_text("Queue queue retry")
+    (lab.folder / "b.md").write_text("queue")
+    lab.start("server", "wordcount:app").says("server is ready")
+    lab.worker(app="wordcount:app")
+    assert lab.run(sys.executable, "wordcount.py", ".").stdout == "{'queue': 3, 'retry': 1}\n"
+    (run_id,) = lab.client.request("schedules.trigger", {"name": "weekly-report"})["ids"]
+    assert "top" in lab.client.run(run_id).result(30)
+
+
 def test_the_published_schemas_are_current():
     for name, schema in schemas.generated().items():
         assert schemas.published(name) == schema, "run python -m tests.support.schemas"

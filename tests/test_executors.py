@@ -74,6 +74,8 @@ ODD = {
     "object": ("invalid_result", "cannot be written as JSON"),
     "cycle": ("invalid_result", "cannot be written as JSON"),
     "text": ("invalid_result", "cannot be written as JSON"),
+    "number": ("invalid_result", "cannot be written as JSON"),
+    "retry": ("exception", "RetryLater"),
     "huge": ("invalid_result", "over the limit of 1,048,576"),
     "unprintable": ("exception", "Unprintable could not be printed"),
     "exit": ("exception", "SystemExit 3"),

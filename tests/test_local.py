@@ -18,7 +18,7 @@ def family_once(process, condition):
     return seen
 
 
-def test_the_demo_shows_its_three_things_and_leaves_no_process(lab):
+def test_the_demo_shows_its_four_things_and_leaves_no_process(lab):
     demo = lab.start("demo", **PRIVATE)
     family = family_once(demo, lambda _: "are starting" in demo.output)
     assert demo.popen.wait(120) == 0
@@ -26,6 +26,7 @@ def test_the_demo_shows_its_three_things_and_leaves_no_process(lab):
     assert "password reset, shipping notice, receipt, newsletter" in output
     assert "succeeded at attempt 3" in output
     assert "failed after 2 attempts" in output
+    assert "nine jobs in 5 levels succeeded" in output
     until(lambda: all(map(is_gone, family)))
 
 

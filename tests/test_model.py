@@ -33,7 +33,7 @@ def test_any_body_is_read_or_refused_and_both_readers_agree(body):
     label = identify(body, None)
     with contextlib.suppress(InvalidJob):
         job = read_job(body, 10_000)
-        assert label == (job.id, job.task)
+        assert label[:2] == (job.id, job.task)
 
 
 def test_the_nesting_limit_is_exact():
@@ -113,3 +113,12 @@ def test_a_bad_setting(settings, cause):
     with pytest.raises(ConfigError, match=cause) as error:
         load_settings(**settings)
     assert "hunter2" not in str(error.value)
+
+
+def test_settings_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("BROKER_SCHED_RETENTION", " 2D")
+    monkeypatch.setenv("BROKER_SCHED_SERVICE_HOST", "set by Kubernetes")
+    assert load_settings().retention == 2 * 86_400
+    monkeypatch.setenv("BROKER_SCHED_NAMESPCE", "shop")
+    with pytest.raises(ConfigError, match="did you mean BROKER_SCHED_NAMESPACE"):
+        load_settings()

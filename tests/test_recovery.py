@@ -49,14 +49,15 @@ def test_a_job_that_runs_through_a_lost_connection_runs_once(lab):
     proxy = lab.enter_context(Proxy(lab.url))
     worker = lab.fleet(url=proxy.url)
     job = lab.client.submit("gated", args=["a"])
-    until(lab.started)
+    lab.publish({"task": "gated", "args": ["no id"]})
+    until(lambda: len(lab.started()) == 2)
     proxy.cut()
     worker.says("connected again")
     assert lab.client.submit("add", args=[1, 2]).result(30) == 3
     lab.open_gate("open")
     assert job.result(30) == "a"
     assert worker.stop() == 0
-    assert (lab.started(), lab.depth(lab.names.queue("default"))) == (["a"], 0)
+    assert (len(lab.started()), lab.depth(lab.names.queue("default"))) == (2, 0)
 
 
 def test_nothing_is_lost_while_connections_are_cut_under_load(lab):

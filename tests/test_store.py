@@ -4,7 +4,6 @@ import sqlite3
 
 import msgspec
 import pytest
-import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from hypothesis import given
@@ -17,6 +16,7 @@ from broker_sched.settings import load_settings
 from broker_sched.store import reading, schema
 from broker_sched.store.database import Database
 from broker_sched.store.recording import Copy, DeadLetter, Report, record
+from tests.support.store import Bench
 
 
 def use(work, **settings):
@@ -31,8 +31,11 @@ def use(work, **settings):
     return asyncio.run(main())
 
 
-def test_the_migrations_produce_the_schema():
-    assert use(lambda c: compare_metadata(MigrationContext.configure(c), schema.metadata)) == []
+def test_the_migrations_produce_the_schema(database_url):
+    def differences(connection):
+        return compare_metadata(MigrationContext.configure(connection), schema.metadata)
+
+    assert use(differences, database_url=database_url) == []
 
 
 def report(state, **fields):
@@ -49,32 +52,40 @@ LIFE = [
     report(State.RETRYING, restarts=1, retry_at=5, **FAILURE),
     report(State.RUNNING, attempt=2),
     report(State.FAILED, attempt=2, **FAILURE),
-    DeadLetter(Event("a", State.FAILED, "default", "t", attempt=2, finished_at=9, reason="r"), b""),
+    DeadLetter(
+        Event("a", State.FAILED, "default", "t", attempt=2, finished_at=9, reason="r"),
+        b"",
+        b'{"task": "t"}',
+    ),
     report(State.RUNNING, generation=2),
     report(State.SUCCEEDED, generation=2, finished_at=6, result=msgspec.Raw(b"7")),
 ]
 
 
-def status_after(batches):
-    engine = sa.create_engine("sqlite://")
-    with engine.begin() as connection:
-        schema.metadata.create_all(connection)
-        for batch in batches:
-            record(connection, batch)
-        (status,) = reading.statuses(connection, ["a"])
-    engine.dispose()
-    return status
+@pytest.fixture
+def status_after(database_url):
+    with Bench(database_url) as bench:
+
+        def apply(batches):
+            with bench.scratch():
+                for batch in batches:
+                    # The tracker reads a letter as a copy too.
+                    copies = [LIFE[0] for r in batch if isinstance(r, DeadLetter)]
+                    bench.turn(record, [*copies, *batch])
+                return reading.status(bench.connection, "a")
+
+        yield apply
 
 
-def test_each_record_moves_the_job_on():
+def test_each_record_moves_the_job_on(status_after):
     states = [status_after([LIFE[:n]]).state for n in range(1, len(LIFE) + 1)]
     assert " ".join(states) == (
         "queued running running queued running retrying running failed failed running succeeded"
     )
 
 
-@given(st.data())
-def test_records_apply_in_any_order_any_number_of_times(data):
+@given(data=st.data())
+def test_records_apply_in_any_order_any_number_of_times(status_after, data):
     life = LIFE[: data.draw(st.integers(1, len(LIFE)))]
     arrivals = data.draw(st.permutations(life + data.draw(st.lists(st.sampled_from(life)))))
     size = data.draw(st.integers(1, 5))
@@ -82,9 +93,9 @@ def test_records_apply_in_any_order_any_number_of_times(data):
     assert status_after(batches) == status_after([r] for r in life)
 
 
-def test_an_attempts_first_outcome_stands():
+def test_an_attempts_first_outcome_stands(status_after):
     success = report(State.SUCCEEDED, finished_at=6, result=msgspec.Raw(b"7"))
-    status = status_after([[success], [report(State.FAILED, **FAILURE)]])
+    status = status_after([[success], [report(State.FAILED, attempt=n, **FAILURE) for n in (1, 2)]])
     assert (status.state, status.result, len(status.attempts)) == ("succeeded", 7, 1)
 
 

@@ -30,6 +30,7 @@ class Order(pydantic.BaseModel):
     id: uuid.UUID
     total: Decimal
     token: pydantic.SecretStr
+    buyer: int = pydantic.Field(0, serialization_alias="buyerId")
 
 
 @dataclasses.dataclass
@@ -52,6 +53,7 @@ def test_a_job_runs_and_is_recorded(app):
     with app.running():
         job = add.options(description="sum", meta={"tenant": "acme"}).submit(2, b=3)
         assert job.result(timeout=30) == 5
+        assert app.job(job.id).result(timeout=0) == 5
         status = job.status()
     assert add(1) == 2
     assert (status.task, status.state, status.queue) == (f"{__name__}.add", "succeeded", "default")
@@ -68,7 +70,7 @@ def test_values_follow_the_hints_both_ways(app):
         kinds = [type(v).__name__ for v in (order, order.id, at, *fees, raw)]
         return Receipt(order, at + timedelta(days=1), kinds)
 
-    order = Order(id=uuid.uuid4(), total=Decimal("0.10"), token="hunter2")
+    order = Order(id=uuid.uuid4(), total=Decimal("0.10"), token="hunter2", buyer=7)
     with app.running():
         job = bill.submit(order, datetime(2027, 1, 1, tzinfo=UTC), Decimal(1), raw=b"\xff")
         receipt = job.result(timeout=30)
@@ -236,8 +238,8 @@ def test_jobs_run_with_no_server_and_are_recorded_later(lab):
         (lambda t: t.options(priorty=1), "did you mean 'priority'"),
         (lambda t: t.options(priority=11), "priority"),
         (lambda t: t.options(queue="a b"), "queue name"),
-        (lambda t: t.options(delay=5), "'delay' is not supported yet"),
-        (lambda t: t.options(key="k"), "'key' is not supported yet"),
+        (lambda t: t.options(delay=5, run_at="2027-01-01T09:00Z"), "not both"),
+        (lambda t: t.options(run_at="2027-01-01 09:00"), "ambiguous"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_connection(call, cause):

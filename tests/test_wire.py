@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import struct
 import time
 
+import pika
 import pytest
 
 from tests.support.lab import ROOT, missing, until
@@ -66,7 +68,7 @@ FOREIGN = [
     (b'{"task": "add", "arg": []}', "invalid_job", "did you mean 'args'"),
     (b'{"task": "add", "args": ["one", 2]}', "invalid_arguments", "argument 'a'"),
     (b'{"task": "add", "args": [1e999, 2]}', "invalid_job", "out of range"),
-    (b'{"task": "noop", "delay": 5}', "unsupported", "'delay' is not supported"),
+    (b'{"task": "noop", "run_at": "2027-01-01"}', "invalid_job", "ambiguous"),
     (b'{"task": "noop", "args": ' + b"[" * 200_000, "too_large", "deeper than 64"),
     (b'{"task": "noop", "args": ["' + b"x" * 2**20 + b'"]}', "too_large", "over the limit"),
 ]
@@ -147,3 +149,15 @@ def test_a_bad_request_is_refused(lab, body, code, cause):
         error = call(lab, body, "", lab.names.control)["error"]
     assert error["code"] == code
     assert cause in error["message"]
+
+
+def test_headers_that_pika_cannot_read_lose_no_job(lab, monkeypatch):
+    lab.fleet()
+    table = b""
+    for _ in range(40):
+        table = b"\x01aF" + struct.pack(">I", len(table)) + table
+    with monkeypatch.context() as patch:  # pika will not write them either.
+        encoded = [struct.pack(">HI", pika.BasicProperties.FLAG_HEADERS, len(table)), table]
+        patch.setattr(pika.BasicProperties, "encode", lambda _: list(encoded))
+        lab.publish({"task": "add", "args": [1, 2], "id": "deep"})
+    assert lab.ended("deep")["result"] == 3

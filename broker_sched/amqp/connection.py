@@ -1,6 +1,7 @@
 """pika's callbacks as awaitables."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +15,8 @@ from broker_sched.amqp import faults, ladder, topology
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 HEARTBEAT = 10
 OPEN_TIMEOUT = 5
@@ -64,7 +67,7 @@ class Connection:
     async def declare(self, names: Names, queues: Iterable[str]) -> None:
         declarations = topology.core(names, queues, self.version)
         try:
-            await self.declare_all(declarations + ladder.levels(names))
+            await self.declare_all(declarations + topology.fleet(names) + ladder.levels(names))
         except Lost as lost:
             raise faults.declaration_refused(lost) from None
 
@@ -107,6 +110,7 @@ class Channel:
         self.pika: pika.channel.Channel = connection.channel(
             on_open_callback=lambda _: settle(self._opened, None)
         )
+        _deliver_despite_bad_headers(self.pika)
         self.pika.add_on_close_callback(lambda _, error: self.fail(_lost(error)))
         # It means that the queue is gone, and starting over declares it again.
         self.pika.add_on_cancel_callback(
@@ -135,9 +139,16 @@ class Channel:
         method(*args, callback=lambda frame: settle(answer, frame.method), **kwargs)
         return await answer
 
-    async def consume(self, queue: str, on_message: OnMessage, prefetch: int) -> str:
+    async def consume(
+        self,
+        queue: str,
+        on_message: OnMessage,
+        prefetch: int,
+        arguments: dict[str, Any] | None = None,
+    ) -> str:
         await self.call(self.pika.basic_qos, prefetch_count=prefetch)
-        return str((await self.call(self.pika.basic_consume, queue, on_message)).consumer_tag)
+        answer = await self.call(self.pika.basic_consume, queue, on_message, arguments=arguments)
+        return str(answer.consumer_tag)
 
     async def ready_count(self, queue: str) -> int:
         """The messages that it does not count have arrived by the time that it returns."""
@@ -174,6 +185,19 @@ class Channel:
 def settle(future: asyncio.Future[Any], value: object) -> None:
     if not future.done():
         future.set_result(value)
+
+
+def _deliver_despite_bad_headers(channel: Any) -> None:
+    """pika rejects a message whose headers nest too deep, unseen. Its job may be fine."""
+    deliver = channel._on_deliver
+
+    def on_deliver(method: Any, header: Any, body: bytes) -> None:
+        if header.decode_error is not None:
+            log.warning("a message's properties cannot be read, and are ignored")
+            header.decode_error = None
+        deliver(method, header, body)
+
+    channel._on_deliver = on_deliver
 
 
 def _parameters(url: str, name: str) -> pika.URLParameters:

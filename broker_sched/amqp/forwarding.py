@@ -43,6 +43,15 @@ def forwarded(properties: pika.BasicProperties, ours: dict[str, Any]) -> dict[st
     return kept | {"delivery_mode": PERSISTENT, "headers": headers | ours}
 
 
+def pack_properties(properties: dict[str, Any]) -> bytes:
+    """For the store, in AMQP's own encoding, which keeps whatever a publisher put there."""
+    return b"".join(pika.BasicProperties(**properties).encode())
+
+
+def unpack_properties(packed: bytes) -> pika.BasicProperties:
+    return pika.BasicProperties().decode(packed)
+
+
 def _fit(headers: dict[str, Any]) -> bool:
     try:
         return data.encode_table([], headers) <= _MOST_HEADER_BYTES

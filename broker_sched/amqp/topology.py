@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.priority import Priority
 
 # RabbitMQ closes a channel that holds a delivery longer than this. Its default is 30 minutes.
@@ -43,6 +44,9 @@ class Names:
         self.events = f"{namespace}.events"
         self.dead = f"{namespace}.dead"
         self.control = f"{namespace}.control"
+        self.admit = f"{namespace}.admit"
+        self.notices = f"{namespace}.notices"
+        self.peers = f"{namespace}.peers"
         self.tracker = f"{namespace}.tracker"
         self.aside = f"{namespace}.aside"
         self.server = f"{namespace}.server"
@@ -55,7 +59,7 @@ class Names:
 
 
 def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[Declaration]:
-    """All but the retry ladder. Jobs can enter only once their way is complete."""
+    """What a publisher needs. Jobs can enter only once their way is complete."""
     classic = {"x-queue-type": "classic"}
     recorded = {**classic, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
     work: dict[str, Any] = {
@@ -70,6 +74,8 @@ def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[
         Queue(names.tracker, recorded),
         Exchange(names.events, "fanout"),
         Binding(names.events, names.tracker),
+        Exchange(names.admit, "fanout"),
+        Binding(names.admit, names.tracker),
         Queue(names.dead, recorded),
         Exchange(names.dead, "fanout"),
         Binding(names.dead, names.dead),
@@ -88,4 +94,19 @@ def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[
         Exchange(names.jobs, "fanout"),
         Binding(names.jobs, names.route, to_exchange=True),
         Binding(names.jobs, names.tracker),
+    ]
+
+
+def fleet(names: Names) -> list[Declaration]:
+    """What only workers and servers need, beside the retry ladder."""
+    stream = {
+        "x-queue-type": "stream",
+        "x-max-age": f"{KEPT_SECONDS}s",
+        "x-stream-max-segment-size-bytes": 500_000,  # Age drops only whole segments.
+    }
+    return [
+        Queue(names.notices, stream),
+        Exchange(names.notices, "fanout"),
+        Binding(names.notices, names.notices),
+        Exchange(names.peers, "fanout"),
     ]

@@ -56,7 +56,9 @@ class _Child:
             )
         current = CurrentJob(
             *(order.id, job.task, order.queue, order.attempt, order.max_retries, job.meta or {}),
+            order.tick,
             lambda progress: self._send(Report(progress=progress)),
+            lambda: False,  # A cancel kills this process.
         )
         execution = Execution(task, job, current, setup.max_result_size)
         context = contextvars.Context()

@@ -1,5 +1,6 @@
 """What a worker and its child process say to each other, one line of JSON at a time."""
 
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ class Order(msgspec.Struct):
     queue: str
     attempt: int
     max_retries: int
+    tick: datetime | None
 
 
 class Report(msgspec.Struct, omit_defaults=True):

@@ -95,7 +95,7 @@ class _Child:
         assert self._writer is not None
         self.is_ready = False
         job = execution.job
-        order = Order(execution._job, job.id, job.queue, job.attempt, job.max_retries)
+        order = Order(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick)
         self._writer.write(line(order))
         while (report := await self._receive()).outcome is None:
             if report.progress is not None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import click
 
-from broker_sched.cli import options
-
-_BULK_TIMEOUT = 600
+from broker_sched.cli import jobs, options
 
 
 @click.group()
@@ -22,9 +20,13 @@ def dead() -> None:
 @options.paging
 def list_(limit: int, as_json: bool, **wanted: Any) -> None:
     """List dead letters, newest first."""
-    from broker_sched.cli import output
+    from broker_sched.cli import job_views, output
 
-    output.list_jobs(options.connect(), "dead.list", options.given(wanted), limit, as_json)
+    client, params = options.connect(), options.given(wanted)
+    output.listing(client, "dead.list", params, limit, as_json, job_views.show_jobs, "dead letters")
+
+
+dead.add_command(jobs.show)
 
 
 def _changes(command: Callable[..., None]) -> click.Command:
@@ -70,13 +72,15 @@ def _change(
             raise click.UsageError(f"this would {verb} {_letters(count)}: add --yes to confirm")
         click.confirm(f"{verb.title()} {_letters(count)}?", abort=True, err=True)
     if count:
-        count = client.request(op, params, timeout=_BULK_TIMEOUT)["count"]
+        count = client.request(op, params, timeout=options.BULK_TIMEOUT)["count"]
     if as_json:
         output.print_json({"count": count})
     else:
         click.echo(f"{done} {_letters(count)}.")
     if count < len(ids):
-        raise click.ClickException(f"{len(ids) - count} of the given ids matched no dead letter")
+        raise click.ClickException(
+            f"{len(ids) - count} of the given ids matched no dead letter: see `jobs show ID`"
+        )
 
 
 def _letters(count: int) -> str:

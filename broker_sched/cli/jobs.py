@@ -5,23 +5,31 @@ from typing import Any
 import click
 
 from broker_sched.cli import options
-from broker_sched.model.states import State
+
+_pick = options.together(
+    click.argument("id", required=False),
+    click.option("--task", help="With --key, instead of an ID."),
+    click.option("--key"),
+)
 
 
 @click.group()
 def jobs() -> None:
-    """List and inspect jobs."""
+    """List, inspect, cancel and move jobs."""
 
 
 @jobs.command("list")
-@click.option("--state", type=click.Choice([str(s) for s in State], case_sensitive=False))
+@options.state
 @options.filters
 @options.paging
 def list_(limit: int, as_json: bool, **wanted: Any) -> None:
     """List jobs, newest first."""
-    from broker_sched.cli import output
+    from broker_sched.cli import job_views, output
 
-    output.list_jobs(options.connect(), "jobs.list", options.given(wanted), limit, as_json)
+    params = options.given(wanted)
+    output.listing(
+        options.connect(), "jobs.list", params, limit, as_json, job_views.show_jobs, "jobs"
+    )
 
 
 @jobs.command()
@@ -29,7 +37,30 @@ def list_(limit: int, as_json: bool, **wanted: Any) -> None:
 @options.as_json
 def show(job_id: str, as_json: bool) -> None:
     """Show a job with its arguments, result and attempts."""
-    from broker_sched.cli import output
+    from broker_sched.cli import job_views, output
 
     job = options.connect().request("jobs.get", {"id": job_id})
-    (output.print_json if as_json else output.show_job)(job)
+    (output.print_json if as_json else job_views.show_job)(job)
+
+
+@jobs.command()
+@_pick
+@options.as_json
+def cancel(as_json: bool, **pick: Any) -> None:
+    """Cancel a job, by ID or by task and key. Exits with 1 if it has finished."""
+    from broker_sched.cli import output
+
+    output.cancelled(options.connect().request("jobs.cancel", options.given(pick)), as_json)
+
+
+@jobs.command()
+@_pick
+@options.when
+@options.as_json
+def move(as_json: bool, **params: Any) -> None:
+    """Give a scheduled job another time."""
+    from broker_sched.cli import output
+
+    job = options.connect().request("jobs.move", options.given(params))
+    summary = f"Job {job['id']} is {job['state']}, for {output.exact_time(job['run_at'])}."
+    output.print_json(job) if as_json else output.say(summary)

@@ -25,7 +25,8 @@ def demo() -> None:
 def dev(app: str | None, queues: list[str], concurrency: int) -> None:
     """Run a broker, a server and a worker that reloads on edits.
 
-    The data stays in .broker-sched. Commands and scripts in this folder find it with no setting.
+    The worker needs APP. The data stays in .broker-sched. Commands and
+    scripts in this folder find it with no setting.
     """
     from broker_sched.local.dev import run
     from broker_sched.worker.supervisor import WorkerOptions

@@ -1,19 +1,22 @@
 """Options that several commands share, and the reading of what people type for them."""
 
-import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from broker_sched.model.states import State
+from broker_sched.model.times import read_duration, read_time
+
 if TYPE_CHECKING:
     from broker_sched.client.blocking import Client
+    from broker_sched.model.control import SyncSchedules
     from broker_sched.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+BULK_TIMEOUT = 600
 
 
 def connect() -> "Client":
@@ -25,20 +28,19 @@ def connect() -> "Client":
     return click.get_current_context().with_resource(client)
 
 
-def configured(app: str | None) -> tuple["Settings", list[str]]:
-    """The settings and queues of the app, if one is given. It also sets up logging."""
+def configured(app: str | None) -> tuple["Settings", list[str], "SyncSchedules | None"]:
+    """The settings, queues and schedules of the app, if one is given. It also sets up logging."""
     from broker_sched import logs
     from broker_sched.model.job import DEFAULT_QUEUE
     from broker_sched.settings import load_settings
     from broker_sched.tasks import loading
 
-    if app is None:
-        settings, queues = load_settings(), [DEFAULT_QUEUE]
-    else:
-        loaded = loading.load(loading.parse(app))
-        settings, queues = loaded._settings, loaded._registry.queues()
+    loaded = None if app is None else loading.load(loading.parse(app))
+    settings = loaded._settings if loaded else load_settings()
     logs.configure(settings.log_level, settings.log_format)
-    return settings, queues
+    if loaded is None:
+        return settings, [DEFAULT_QUEUE], None
+    return settings, loaded._registry.queues(), loading.declared(loaded)
 
 
 def _queue_names(_: object, __: object, given: Sequence[str]) -> list[str]:
@@ -50,21 +52,52 @@ def _queue_names(_: object, __: object, given: Sequence[str]) -> list[str]:
         raise click.BadParameter(str(error)) from None
 
 
-def _moment(_: object, __: object, text: str | None) -> datetime | None:
+def moment(_: object, __: object, text: str | None) -> datetime | None:
+    """A time, or an age like 15m."""
     if text is None:
         return None
-    if age := re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhd])", text.strip().lower()):
-        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
     try:
-        moment = datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        raise click.BadParameter("expected an age like 15m, or 2027-01-31T09:00Z") from None
-    if moment.tzinfo is None:
-        raise click.BadParameter("a time without an offset is ambiguous: add Z or +01:00")
-    return moment
+        if text.strip()[-1:].lower() in ("s", "m", "h", "d"):
+            return datetime.now(UTC) - timedelta(seconds=read_duration(text))
+        return read_time(text, "the time")
+    except (ValueError, OverflowError) as error:
+        raise click.BadParameter(f"{error}; or give an age like 15m") from None
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+class _Seconds(click.ParamType[float]):
+    name = "duration"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            return read_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def value(text: str) -> Any:
+    """JSON if it parses as JSON, and text otherwise."""
+    from broker_sched.model import codec
+
+    try:
+        return codec.decode(text)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("{", "[")):
+            raise click.UsageError(
+                f'an argument starts like JSON but is none ({error}); for text, put it in "quotes"'
+            ) from None
+        return text
+
+
+def pair(text: str) -> tuple[str, Any]:
+    name, equals, given = text.partition("=")
+    if not equals:
+        raise click.UsageError("expected NAME=VALUE")
+    return name.strip(), value(given)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -83,6 +116,15 @@ def queues(purpose: str) -> Callable[[F], F]:
     )
 
 
+SECONDS = _Seconds()
+state = click.option("--state", type=click.Choice([str(s) for s in State], case_sensitive=False))
+kwargs = click.option(
+    "-k", "--kwarg", "pairs", multiple=True, metavar="NAME=VALUE", help="A keyword argument."
+)
+when = together(
+    click.option("--run-at", help="A time with an offset, like 2027-01-31T09:00Z."),
+    click.option("--delay", type=SECONDS, help="Seconds from now, or like 30m."),
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 concurrency = click.option(
     *("-c", "--concurrency"),
@@ -90,7 +132,7 @@ concurrency = click.option(
     default=8,
     help="Jobs that each process runs at once.",
 )
-filters: Callable[[Any], Any] = _together(
+filters: Callable[[Any], Any] = together(
     click.option("--task", help="Only jobs of this task."),
     click.option("--queue", help="Only jobs of this queue."),
     click.option(
@@ -99,11 +141,14 @@ filters: Callable[[Any], Any] = _together(
         metavar="CODE",
         help="Only this reason, such as timeout.",
     ),
+    click.option("--key", help="Only jobs with this key."),
+    click.option("--run", "run_id", help="Only jobs of this run."),
+    click.option("--schedule", help="Only jobs that this schedule started."),
     click.option("--error-type", help="Only this exception, such as ValueError."),
-    click.option("--since", callback=_moment, help="Submitted from then on: 15m, 2d, or a time."),
-    click.option("--until", callback=_moment, help="Submitted before then."),
+    click.option("--since", callback=moment, help="Submitted from then on: 15m, 2d, or a time."),
+    click.option("--until", callback=moment, help="Submitted before then."),
 )
-paging: Callable[[Any], Any] = _together(
+paging: Callable[[Any], Any] = together(
     click.option("-n", "--limit", type=click.IntRange(1), default=50, help="The most to list."),
     as_json,
 )

@@ -1,120 +1,117 @@
-"""Jobs as tables and as JSON. Whatever users wrote is printed as plain text."""
+"""Tables and JSON. Whatever users wrote is printed as plain text."""
 
 import json
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from broker_sched.client.blocking import Client
 from broker_sched.logs import STATE_COLOURS, printable
 
 _PAGE = 1000
-_UNLIMITED = 10_000
+
+Data = dict[str, Any]
 
 
 def print_json(data: Any) -> None:
     click.echo(json.dumps(data, indent=2))
 
 
-def plain(value: object) -> Text:
-    return Text("" if value is None else printable(str(value)))
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
 
 
-def state(name: str) -> Text:
-    return Text(name, STATE_COLOURS.get(name, ""))
-
-
-def list_jobs(client: Client, op: str, params: dict[str, Any], limit: int, as_json: bool) -> None:
-    jobs: list[dict[str, Any]] = []
+def listing(
+    client: Client,
+    op: str,
+    params: Data,
+    limit: int,
+    as_json: bool,
+    show: Callable[[list[Data]], None],
+    what: str,
+) -> None:
+    found: list[Data] = []
     cursor = None
-    while len(jobs) < limit and (cursor or not jobs):
+    while len(found) < limit:
         page = client.request(
-            op, params | {"limit": min(limit - len(jobs), _PAGE), "cursor": cursor}
+            op, params | {"limit": min(limit - len(found), _PAGE), "cursor": cursor}
         )
-        jobs += page["jobs"]
-        if not (cursor := page["cursor"]):
+        cursor = page.pop("cursor")
+        found += page.popitem()[1]
+        if not cursor:
             break
     if as_json:
-        print_json(jobs)
-    elif jobs:
-        _console().print(_table(jobs))
+        print_json(found)
+    elif found:
+        show(found)
     else:
-        click.echo("No dead letters." if op == "dead.list" else "No jobs.")
+        click.echo(f"No {what} match." if params else f"No {what}.")
     if cursor:
         click.echo(f"There are more than {limit}: raise --limit, or add a filter.", err=True)
 
 
-def show_job(job: dict[str, Any]) -> None:
-    submitted = job["job"] or {}
-    fields = {
-        **{name: job[name] for name in ("id", "task", "state", "reason", "queue", "priority")},
-        "description": submitted.get("description"),
-        **{
-            name: _data(submitted[name]) for name in ("args", "kwargs", "meta") if name in submitted
-        },
-        **{t: _time(job[f"{t}_at"]) for t in ("submitted", "picked", "started", "finished")},
-        "retry at": _time(job["retry_at"]),
-        "worker": job["worker"],
-        "progress": job["progress"] and _progress(job["progress"]),
-        "result": _data(job["result"]) if job["state"] == "succeeded" else None,
-        "error": _error(job),
-    }
-    lines = [f"{name:<12}{value}" for name, value in fields.items() if value is not None]
-    for attempt in job["attempts"]:
-        replay = f" of replay {attempt['generation'] - 1}" if attempt["generation"] > 1 else ""
-        when = _time(attempt["started_at"] or attempt["picked_at"])
-        title = f"attempt {attempt['attempt']}{replay}"
-        lines += ["", f"{title}: {attempt['state']}, {when}, on {attempt['worker']}"]
-        if error := attempt["error"]:
-            text = error.get("traceback") or str(_error(attempt))
-            lines += [f"  {line}" for line in text.splitlines()]
-    click.echo("\n".join(map(printable, lines)))
-
-
-def _console() -> Console:
-    console = Console(highlight=False)
-    if not console.is_terminal:  # One line for each job, for grep.
-        console.width = _UNLIMITED
-    return console
-
-
-def _table(jobs: list[dict[str, Any]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    # An id is there to be copied, so it is never cut.
-    table.add_column("id", min_width=min(max(len(job["id"]) for job in jobs), 40), overflow="fold")
-    for name in ("task", "state", "queue", "try", "submitted", "error"):
-        table.add_column(name, overflow="fold", no_wrap=name in ("state", "try"))
-    for job in jobs:
-        error = _error(job)
-        table.add_row(
-            *(plain(job["id"]), plain(job["task"]), state(job["state"]), plain(job["queue"])),
-            *(plain(job["attempt"]), plain(_time(job["submitted_at"], "%m-%d %H:%M:%S"))),
-            plain(error and (error if len(error) <= 100 else error[:99] + "…")),
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[str | None] = ()
+) -> None:
+    """Nothing is cut, since ids are there to be copied. A note goes on a line below its row."""
+    cells = [
+        ["-" if cell is None else printable(str(cell)) for cell in row] for row in (header, *rows)
+    ]
+    widths = [min(max(map(len, column)), 40) for column in zip(*cells, strict=True)]
+    widths[-1] = 0
+    for index, row in enumerate(cells):
+        styled = (
+            click.style(cell.ljust(width), fg=STATE_COLOURS.get(cell), bold=not index)
+            for cell, width in zip(row, widths, strict=True)
         )
-    return table
+        click.echo("  ".join(styled))
+        if index and notes and (note := notes[index - 1]):
+            click.secho(f"  {printable(note if len(note) <= 150 else note[:149] + '…')}", dim=True)
 
 
-def _error(job: dict[str, Any]) -> str | None:
-    error = job["error"]
-    return f"{error['type']}: {error['message']}" if error else job["reason"]
+def fields(values: Data) -> None:
+    for name, value in values.items():
+        if value is not None:
+            say(f"{name:<12}{value}")
 
 
-def _progress(progress: dict[str, Any]) -> str:
-    total = f" of {progress['total']:g}" if "total" in progress else ""
-    return f"{progress['done']:g}{total} {progress.get('message', '')}".rstrip()
+def error_of(subject: Data) -> str | None:
+    error = subject["error"]
+    return f"{error['type']}: {error['message']}" if error else subject["reason"]
 
 
-def _data(value: Any) -> str:
+def counts(by_state: dict[str, int] | None) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in sorted((by_state or {}).items()))
+
+
+def data(value: Any, longest: int = 2000) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 2000 else f"{text[:2000]}… (--json has all of it)"
+    return text if len(text) <= longest else f"{text[:longest]}… (--json has all of it)"
 
 
-def _time(text: str | None, style: str | None = None) -> str | None:
+def exact_time(text: str | None) -> str | None:
+    return text and datetime.fromisoformat(text).astimezone().isoformat(" ", "milliseconds")
+
+
+def short_time(text: str | None) -> str | None:
     if text is None:
         return None
     local = datetime.fromisoformat(text).astimezone()
-    return local.strftime(style) if style else local.isoformat(" ", "milliseconds")
+    is_this_year = local.year == datetime.now().astimezone().year
+    return local.strftime("%m-%d %H:%M:%S" if is_this_year else "%Y-%m-%d %H:%M")
+
+
+def cancelled(answer: Data, as_json: bool) -> None:
+    """Exits with 1 if it came too late."""
+    meaning = {
+        "cancelled": "it will not run",
+        "pending": "workers will drop it, unless one has just started it",
+        "already_started": "its worker is told to stop it",
+        "already_finished": "nothing was changed",
+    }
+    outcome = answer["outcome"]
+    print_json(answer) if as_json else click.echo(f"{outcome}: {meaning[outcome]}")
+    if outcome == "already_finished":
+        raise click.exceptions.Exit(1)

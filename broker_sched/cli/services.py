@@ -30,9 +30,9 @@ def worker(app: str, queues: list[str], concurrency: int, processes: int, grace:
 @click.command()
 @click.argument("app", required=False)
 def server(app: str | None) -> None:
-    """Record every job and answer requests.
+    """Record jobs, release those that wait, and answer requests.
 
-    With APP, it takes the app's settings and declares its queues.
+    With APP, it takes the app's settings, declares its queues and syncs its schedules.
     """
     from broker_sched.server.process import serve
 
@@ -54,7 +54,7 @@ def setup(app: str | None, queues: list[str]) -> None:
     from broker_sched.amqp.topology import Names
     from broker_sched.amqp.wire import Wire
 
-    settings, known = options.configured(app)
+    settings, known, _ = options.configured(app)
     queues = sorted({*known, *queues})
 
     async def declare(connection: Connection) -> None:

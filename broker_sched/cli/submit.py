@@ -1,23 +1,30 @@
 """`broker-sched submit`."""
 
-from typing import IO, Any
+import contextlib
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
 from broker_sched.cli import options
 
+if TYPE_CHECKING:
+    from broker_sched.client.handles import JobHandle
+
 
 @click.command()
 @click.argument("task", required=False)
 @click.argument("args", nargs=-1)
+@options.kwargs
 @click.option(
-    "-k", "--kwarg", "pairs", multiple=True, metavar="NAME=VALUE", help="A keyword argument."
+    "-f", "--file", type=click.File("rb"), help='JSON like {"task": "a", "args": [1]}, or -.'
 )
-@click.option("-f", "--file", type=click.File("rb"), help="A job as JSON; - is standard input.")
 @click.option("--id", help="The job's id; a new UUID by default.")
-@click.option("-q", "--queue", help="The queue; `default` by default.")
-@click.option("-p", "--priority", help="1 to 10, low, medium, high or critical.")
-@click.option("--timeout", type=float, help="Seconds that an attempt may run.")
+@click.option("--key", help="A second job of this task with this key leads to the first.")
+@click.option("-q", "--queue", help="Give it if the task's queue is not `default`.")
+@click.option("-p", "--priority", help="1 to 10, low, medium (the default), high or critical.")
+@options.when
+@click.option("--expires-at", help="It does not start after this time.")
+@click.option("--timeout", type=options.SECONDS, help="How long an attempt may run.")
 @click.option("--max-retries", type=int)
 @click.option("--description")
 @click.option("-w", "--wait", is_flag=True, help="Print the result; exit with 1 if there is none.")
@@ -44,37 +51,44 @@ def submit(
     if (task is None) == (file is None):
         raise click.UsageError("give either a TASK or --file")
     client = options.connect()
-    fields |= {"args": [_value(arg) for arg in args], "kwargs": dict(map(_pair, pairs)) or None}
-    job = read_job(file.read(), client._settings.max_job_size) if file else str(task)
+    fields |= {
+        "args": [*map(options.value, args)],
+        "kwargs": dict(map(options.pair, pairs)) or None,
+    }
+    size = client._settings.max_job_size
+    job = read_job(file.read(size + 1), size) if file else str(task)
     handle = client.submit(job, **options.given(fields))
     if not wait:
-        output.print_json({"id": handle.id}) if as_json else click.echo(output.plain(handle.id))
+        output.print_json({"id": handle.id}) if as_json else output.say(handle.id)
         return
-    click.echo(f"Waiting for job {output.plain(handle.id)}", err=True)
-    try:
-        result = handle.result()
-    finally:
-        if as_json:
-            output.print_json(client.request("jobs.get", {"id": handle.id}))
+    _wait_and_tell(handle)
+    if as_json:
+        output.print_json(client.request("jobs.get", {"id": handle.id}))
+    result = handle.result()
     if not as_json:
-        output.print_json(result)
+        output.say(output.data(result, longest=2**30))
 
 
-def _value(text: str) -> Any:
-    from broker_sched.model import codec
+def _wait_and_tell(handle: "JobHandle[Any]") -> None:
+    """Says why it takes long."""
+    from broker_sched.cli import output
+    from broker_sched.model import errors
 
-    try:
-        return codec.decode(text)
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith(("{", "[")):
-            raise click.UsageError(
-                f'an argument starts like JSON but is none ({error}); for text, put it in "quotes"'
-            ) from None
-        return text
-
-
-def _pair(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise click.UsageError("--kwarg takes NAME=VALUE")
-    return name.strip(), _value(value)
+    output.say(f"Waiting for job {handle.id}; it goes on if you stop waiting.", err=True)
+    shown = None
+    while True:
+        with contextlib.suppress(errors.ResultTimeout):
+            try:
+                handle.result(timeout=2)
+            except (errors.JobFailed, errors.JobCancelled, errors.JobExpired, errors.JobSkipped):
+                return
+            return
+        try:
+            status = handle.status()
+            line = f"{status.state}: {status.error.message}" if status.error else str(status.state)
+            if status.state == "queued":
+                line += f": no worker has taken it from queue {status.queue!r} yet"
+        except (errors.BrokerUnavailable, errors.ServerUnavailable, errors.RequestFailed) as error:
+            line = str(error)
+        if line != shown:
+            output.say(shown := line, err=True)

@@ -7,10 +7,12 @@ import msgspec
 from aio_pika.abc import AbstractConnection
 
 from broker_sched.amqp.topology import Names
+from broker_sched.client import runs
 from broker_sched.client.aio_line import AioPikaLine
 from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
 from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
 from broker_sched.client.session import Session
+from broker_sched.model.control import CancelOutcome
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.settings import load_settings
 
@@ -56,6 +58,24 @@ class AsyncClient:
 
     def job(self, job_id: object) -> AsyncJobHandle[Any]:
         return AsyncJobHandle(self, checked_id(job_id))
+
+    async def cancel(self, task: str, *, key: str) -> CancelOutcome:
+        return await self._call(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+
+    async def submit_run(
+        self,
+        workflow: runs.WorkflowLike,
+        params: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> runs.AsyncRunHandle:
+        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        return runs.AsyncRunHandle(self, await self._call(lambda s: runs.submit(s, request)))
+
+    def run(self, run_id: object) -> runs.AsyncRunHandle:
+        return runs.AsyncRunHandle(self, checked_id(run_id))
 
     async def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None

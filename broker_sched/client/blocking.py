@@ -11,11 +11,13 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from broker_sched.amqp.topology import Names
+from broker_sched.client import runs
 from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
 from broker_sched.client.handles import JobHandle, Work, checked_id
 from broker_sched.client.line import PikaLine
 from broker_sched.client.session import Session
 from broker_sched.loops import LoopThread
+from broker_sched.model.control import CancelOutcome
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.settings import Settings, load_settings
 
@@ -89,6 +91,26 @@ class Client:
 
     def job(self, job_id: object) -> JobHandle[Any]:
         return JobHandle(self, checked_id(job_id))
+
+    def cancel(self, task: str, *, key: str) -> CancelOutcome:
+        """Cancels a job by its key, even one that has not arrived yet."""
+        return self._run(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+
+    def submit_run(
+        self,
+        workflow: runs.WorkflowLike,
+        params: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> runs.RunHandle:
+        """Starts a `Workflow`, or one given as data. Returns once a server has stored all of it."""
+        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        return runs.RunHandle(self, self._run(lambda session: runs.submit(session, request)))
+
+    def run(self, run_id: object) -> runs.RunHandle:
+        return runs.RunHandle(self, checked_id(run_id))
 
     def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None

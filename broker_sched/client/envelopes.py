@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from broker_sched.amqp.topology import Names
-from broker_sched.model import codec
+from broker_sched.model import codec, limits
 from broker_sched.model.control import OPERATIONS, Request, Response
 from broker_sched.model.errors import (
     InvalidJob,
@@ -21,17 +22,17 @@ from broker_sched.model.errors import (
 )
 from broker_sched.model.job import (
     DEFAULT_QUEUE,
-    RESERVED_FIELDS,
     Job,
+    needs_admission,
     new_id,
     read_job,
-    refuse_reserved,
 )
 from broker_sched.model.marks import SUBMITTED
 from broker_sched.model.message import JSON, Message, persistent
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
 from broker_sched.model.status import JobStatus
+from broker_sched.model.workflow import LARGEST_WORKFLOW
 from broker_sched.tasks.values import ANY, Misfit, Shape
 
 JobLike = Job | Mapping[str, Any]
@@ -58,9 +59,9 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
     elif not isinstance(given, Mapping):
         raise InvalidJob(f"expected a task name, a Job or a dict, not {type(given).__name__}")
     data = {name: value for name, value in {**given, **fields}.items() if value is not None}
-    for name in RESERVED_FIELDS:
+    for name in ("delay", "timeout"):
         if name in data:
-            refuse_reserved(name)
+            data[name] = in_seconds(data[name])
     try:
         job = read_job(ANY.dump(data), max_size)
     except Misfit as misfit:
@@ -68,15 +69,23 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
     return job if job.id else replace(job, id=new_id())
 
 
-def seal(job: Job, names: Names, max_size: int) -> Envelope:
-    """`job` is valid and has an id."""
+def in_seconds(duration: float | timedelta | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def seal(job: Job, names: Names, max_size: int, needs: Sequence[limits.Need] = ()) -> Envelope:
+    """`job` is valid and has an id. One that must wait goes straight to the tracker."""
     body = codec.encode(job)
     codec.check_limits(body, "job", max_size)
-    return str(job.id), persistent(
-        *(names.jobs, job.queue or DEFAULT_QUEUE, body),
-        priority=job.priority or int(Priority.MEDIUM),
-        headers={SUBMITTED: time.time_ns() // 1_000_000},
+    headers: dict[str, Any] = {SUBMITTED: time.time_ns() // 1_000_000}
+    if needs:
+        headers[limits.HEADER] = codec.encode(needs).decode()
+    exchange = names.admit if needs or needs_admission(job) else names.jobs
+    priority = job.priority or int(Priority.MEDIUM)
+    message = persistent(
+        exchange, job.queue or DEFAULT_QUEUE, body, priority=priority, headers=headers
     )
+    return str(job.id), message
 
 
 def seal_all(jobs: Sequence[JobLike], names: Names, max_size: int) -> list[Envelope]:
@@ -94,10 +103,12 @@ def one_of_many(index: int, error: InvalidJob) -> InvalidJob:
 
 
 def request_message(
-    names: Names, op: str, params: Mapping[str, Any], correlation_id: str, seconds: float
+    names: Names, op: str, params: Mapping[str, Any] | bytes, correlation_id: str, seconds: float
 ) -> Message:
     try:
-        body = codec.encode(Request(op, ANY.to_data(dict(params))))
+        raw = params if isinstance(params, bytes) else ANY.dump(dict(params))
+        body = codec.encode(Request(op, msgspec.Raw(raw)))
+        codec.check_limits(body, "request", LARGEST_WORKFLOW + 1000)
     except (Misfit, UnicodeError) as error:
         raise RequestFailed(f"the parameters are invalid: {error}") from None
     properties = {

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from datetime import datetime, timedelta
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from broker_sched.client.envelopes import result_of
 from broker_sched.client.session import Session
+from broker_sched.model.control import CancelOutcome
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import is_name
 from broker_sched.model.status import JobStatus
@@ -72,6 +74,16 @@ class JobHandle(_Handle, Generic[R]):
     def status(self) -> JobStatus:
         return self._client._run(lambda session: session.status(self.id))
 
+    def cancel(self) -> CancelOutcome:
+        """Answers `cancelled`, `pending`, `already_started` or `already_finished`."""
+        return self._client._run(lambda session: session.cancel("jobs.cancel", id=self.id))
+
+    def move(
+        self, *, run_at: datetime | None = None, delay: float | timedelta | None = None
+    ) -> None:
+        """Gives a scheduled job another time."""
+        self._client._run(lambda session: session.move(self.id, run_at, delay))
+
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls it with this handle, on the client's callback thread, once the job has ended."""
 
@@ -101,6 +113,14 @@ class AsyncJobHandle(_Handle, Generic[R]):
 
     async def status(self) -> JobStatus:
         return await self._client._call(lambda session: session.status(self.id))
+
+    async def cancel(self) -> CancelOutcome:
+        return await self._client._call(lambda session: session.cancel("jobs.cancel", id=self.id))
+
+    async def move(
+        self, *, run_at: datetime | None = None, delay: float | timedelta | None = None
+    ) -> None:
+        await self._client._call(lambda session: session.move(self.id, run_at, delay))
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls it with this handle, on this loop, once the job has ended. It may be async."""

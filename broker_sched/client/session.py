@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 from broker_sched.amqp import faults, topology
@@ -10,11 +11,11 @@ from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.link import Link
 from broker_sched.amqp.topology import Names
 from broker_sched.amqp.wire import Batch
-from broker_sched.client.envelopes import Envelope, read_response, request_message
+from broker_sched.client.envelopes import Envelope, in_seconds, read_response, request_message
 from broker_sched.client.line import Line
 from broker_sched.client.watcher import Watcher
 from broker_sched.loops import all_of
-from broker_sched.model.control import OPERATIONS
+from broker_sched.model.control import OPERATIONS, CancelOutcome
 from broker_sched.model.errors import (
     BrokerBlocked,
     BrokerSchedError,
@@ -76,10 +77,15 @@ class Session:
             raise await self._explain(submit, len(envelopes)) from None
 
     async def request(
-        self, op: str, params: Mapping[str, Any], timeout: float | None = None
+        self,
+        op: str,
+        params: Mapping[str, Any] | bytes,
+        timeout: float | None = None,
+        *,
+        extra_time: float = 0,
     ) -> Any:
         """Only what merely reads is asked again after a lost connection."""
-        seconds = timeout or self._settings.request_timeout
+        seconds = (timeout or self._settings.request_timeout) + extra_time
         reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
         request = request_message(self._names, op, params, str(next(self._numbers)), seconds)
         line = None
@@ -112,6 +118,17 @@ class Session:
         status: JobStatus = await self.request("jobs.get", {"id": job_id})
         return status
 
+    async def cancel(self, op: str, **pick: str) -> CancelOutcome:
+        outcome: CancelOutcome = (await self.request(op, pick)).outcome
+        return outcome
+
+    async def move(
+        self, job_id: str, run_at: datetime | None, delay: float | timedelta | None
+    ) -> None:
+        await self.request(
+            "jobs.move", {"id": job_id, "run_at": run_at, "delay": in_seconds(delay)}
+        )
+
     async def close(self) -> None:
         await self.watcher.close()
         await self.link.close()
@@ -124,7 +141,11 @@ class Session:
                 await line.publish(batch)
                 if not batch.unconfirmed:
                     return
-                submit.trouble = "a queue refused it; it may be full"
+                # Not again: the exchange's other queues have taken it, and each copy would run.
+                raise SubmitUnconfirmed(
+                    "a queue refused a job, and may be full; the outcome is unknown",
+                    submit.unconfirmed(),
+                )
             except Lost as lost:
                 if lost.code == faults.ACCESS_REFUSED:
                     raise faults.permission_refused(lost) from None

@@ -1,6 +1,7 @@
 """Waits for jobs to end, with one request for all the ids that were asked for together."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from broker_sched.model.status import JobStatus
 # Short, because a request that a dying server took with it is noticed only by its deadline.
 _WAIT = 2.0
 _DEADLINE = _WAIT + 3
+_SHORTEST_LOOK = 1.0
 _PAUSE_PER_ID = 50e-6
 
 Ask = Callable[[str, Mapping[str, Any], float], Awaitable[Finished]]
@@ -46,6 +48,8 @@ class Watcher:
             async with asyncio.timeout(timeout):
                 answer = await future
         except TimeoutError:
+            if (timeout or 0) < _SHORTEST_LOOK and (status := await self._look(job_id)):
+                return status
             raise ResultTimeout(
                 f"job {job_id} did not finish within {timeout:g} s{self._hint(began)}"
             ) from None
@@ -61,6 +65,13 @@ class Watcher:
         await self._rounds.cancel()
         for job_id in self._waiting:
             self._tell(job_id, BrokerSchedError("the client was closed while it waited for a job"))
+
+    async def _look(self, job_id: str) -> JobStatus | None:
+        """A timeout shorter than a round trip must still find a job that has ended."""
+        with contextlib.suppress(BrokerUnavailable, ServerUnavailable):
+            found = await self._ask("jobs.wait", {"ids": [job_id], "wait": 0}, _SHORTEST_LOOK)
+            return next(iter(found.jobs), None)
+        return None
 
     def _hint(self, began: float) -> str:
         if self._trouble is not None:
@@ -95,8 +106,10 @@ class Watcher:
                     self._tell(job_id, error)
         else:
             self._trouble, self._answered_at = None, asyncio.get_running_loop().time()
-            for status in finished.jobs:
-                self._tell(status.id, status)
+            statuses = {status.id: status for status in finished.jobs}
+            for job_id in ids:
+                if status := statuses.get(finished.aliases.get(job_id, job_id)):
+                    self._tell(job_id, status)
             for job_id in finished.missing:
                 self._tell(job_id, JobNotFound(f"there is no job {job_id!r}"))
         await asyncio.sleep(pause)

@@ -1,4 +1,4 @@
-"""A few real jobs on a real broker: priority order, a retry with backoff and a dead letter."""
+"""A few real jobs on a real broker: priority order, a retry, a dead letter and a workflow."""
 
 import contextlib
 import itertools
@@ -30,12 +30,24 @@ from broker_sched.model.status import JobStatus
 from broker_sched.processes import interrupt_on_any_stop_signal
 from broker_sched.settings import load_settings
 from broker_sched.tasks.context import current_job
+from broker_sched.workflow import Workflow
 
 _MAILS = {
     "newsletter": Priority.LOW,
     "receipt": Priority.MEDIUM,
     "shipping notice": Priority.HIGH,
     "password reset": Priority.CRITICAL,
+}
+_NINE_JOBS = {
+    "A": "",
+    "B": "",
+    "C": "A",
+    "D": "B",
+    "E": "CD",
+    "F": "E",
+    "G": "E",
+    "H": "E",
+    "I": "FGH",
 }
 
 
@@ -50,7 +62,8 @@ def run() -> bool:
         url = _broker(stack, folder, namespace, console)
         app = App("demo", url=url, namespace=namespace, database_url=f"sqlite:///{folder}/jobs.db")
         statuses = _play(app, console)
-    return _summarise(statuses, console)
+        findings = _findings(statuses) | _play_workflow(app, console)
+    return _summarise(findings, console)
 
 
 def _broker(stack: contextlib.ExitStack, folder: Path, namespace: str, console: Console) -> str:
@@ -115,6 +128,37 @@ def _play(app: App, console: Console) -> dict[str, JobStatus]:
                 time.sleep(0.1)
 
 
+def _play_workflow(app: App, console: Console) -> dict[str, bool]:
+    @app.task(name="work")
+    def work(step: str) -> None:
+        time.sleep(1)
+
+    flow = Workflow("nine-jobs")
+    for name, parents in _NINE_JOBS.items():
+        flow.step(name, work, name).after(*parents)
+    console.print("" if console.is_terminal else "\n")
+    console.print("Now a workflow of nine 1 s jobs, on four slots.\n")
+    with app.running(concurrency=4, grace=2), Live(console=console, auto_refresh=False) as live:
+        run = app.submit_run(flow)
+        while True:
+            status = run.status()
+            table = Table("level", "step", "after", "state", box=None, pad_edge=False)
+            for step in status.steps:
+                table.add_row(str(step.level), step.name, ", ".join(step.after), _state(step.state))
+            live.update(table, refresh=True)
+            if status.finished_at is not None:
+                break
+            time.sleep(0.1)
+    seconds = (status.finished_at - status.submitted_at).total_seconds()
+    levels = max(step.level for step in status.steps)
+    finding = f"Workflow: nine jobs in {levels} levels {status.state} in {seconds:.2f} s."
+    return {finding: status.state is State.SUCCEEDED}
+
+
+def _state(state: State) -> Text:
+    return Text(f"{state:<9}", STATE_COLOURS.get(state, ""))
+
+
 def _table(statuses: dict[str, JobStatus]) -> Table:
     table = Table("job", "priority", "state", "attempt", "detail", box=None, pad_edge=False)
     for name, job in statuses.items():
@@ -123,12 +167,11 @@ def _table(statuses: dict[str, JobStatus]) -> Table:
             detail = f"{job.error.type}: {job.error.message}"
         elif job.state is State.RUNNING and job.progress:
             detail = f"page {job.progress.done:g} of {job.progress.total:g}"
-        state = Text(f"{job.state:<9}", STATE_COLOURS.get(job.state, ""))
-        table.add_row(name, str(job.priority), state, str(job.attempt), Text(detail))
+        table.add_row(name, str(job.priority), _state(job.state), str(job.attempt), Text(detail))
     return table
 
 
-def _summarise(statuses: dict[str, JobStatus], console: Console) -> bool:
+def _findings(statuses: dict[str, JobStatus]) -> dict[str, bool]:
     order = sorted(_MAILS, key=lambda kind: str(statuses[kind].started_at))
     payment, thumbnail = statuses["payment"], statuses["thumbnail"]
     waits = [
@@ -136,7 +179,7 @@ def _summarise(statuses: dict[str, JobStatus], console: Console) -> bool:
         for earlier, later in itertools.pairwise(payment.attempts)
         if later.started_at and earlier.finished_at
     ]
-    findings = {
+    return {
         f"Priority: the mails were submitted lowest first, and ran as: {', '.join(order)}.": (
             order == list(reversed(_MAILS))
         ),
@@ -147,6 +190,9 @@ def _summarise(statuses: dict[str, JobStatus], console: Console) -> bool:
             bool(thumbnail.error and thumbnail.error.traceback)
         ),
     }
+
+
+def _summarise(findings: dict[str, bool], console: Console) -> bool:
     console.print("" if console.is_terminal else "\n")
     for finding, is_right in findings.items():
         console.print(Text.assemble(("✓ ", "green") if is_right else ("✗ ", "red"), finding))

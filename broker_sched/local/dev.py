@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import watchfiles
 
 from broker_sched.local.broker import LocalBroker
 from broker_sched.loops import LoopThread
+from broker_sched.model.control import SyncSchedules
 from broker_sched.processes import interrupt_on_any_stop_signal
 from broker_sched.server.server import Server
 from broker_sched.settings import STATE_FOLDER, URL_FILE, Settings, state_folder
@@ -18,27 +21,36 @@ from broker_sched.worker.supervisor import StopSignals, Supervisor, WorkerOption
 log = logging.getLogger("broker_sched.dev")
 
 
-def run(settings: Settings, queues: list[str], worker: WorkerOptions | None) -> None:
+def run(
+    settings: Settings,
+    queues: list[str],
+    declared: SyncSchedules | None,
+    worker: WorkerOptions | None,
+) -> None:
     interrupt_on_any_stop_signal()
     with contextlib.ExitStack() as stack:
         if settings.url is None:
             log.info("starting a private RabbitMQ")
             stack.enter_context(LocalBroker(state_folder()))
             log.info("the broker is up, and its URL is in %s/%s", STATE_FOLDER, URL_FILE)
-        check_server = stack.enter_context(_server(settings, queues))
+        check_server = stack.enter_context(_server(settings, queues, declared))
+        if worker is None:
+            log.warning("no APP was given, so no worker runs")
         _work_and_reload(worker, check_server)
         log.info("stopping")
 
 
 @contextlib.contextmanager
-def _server(settings: Settings, queues: list[str]) -> Iterator[Callable[[], None]]:
+def _server(
+    settings: Settings, queues: list[str], declared: SyncSchedules | None
+) -> Iterator[Callable[[], None]]:
     """Yields a function that raises what ended the server, if anything did."""
     with contextlib.ExitStack() as stack:
         thread = LoopThread("broker-sched-server", uvloop.new_event_loop)
         stack.callback(thread.stop)
         server = Server(settings, queues)
         stack.callback(lambda: thread.run(server.close()))
-        thread.run(server.start())
+        thread.run(server.start(declared))
         working = thread.submit(server.work())
         stack.callback(working.cancel)
         yield lambda: working.result() if working.done() else None
@@ -66,6 +78,8 @@ def _work_and_reload(options: WorkerOptions | None, check_server: Callable[[], N
                     log.info("%s changed; reloading the worker", min(path for _, path in changed))
                 if supervisor:
                     drain(supervisor, signals)
+                if not is_due:
+                    _sync_schedules(options.app)
                 supervisor, is_due = Supervisor(options, 1), False
             elif supervisor and not supervisor.check():
                 log.error("the worker cannot start; it will try again when the code changes")
@@ -74,3 +88,11 @@ def _work_and_reload(options: WorkerOptions | None, check_server: Callable[[], N
         edits.close()
         if supervisor:
             drain(supervisor, signals)
+
+
+def _sync_schedules(app: str) -> None:
+    """In a new process, which sees the edit. If the app does not import, the worker says so."""
+    command = [sys.executable, "-P", "-m", "broker_sched", "schedules", "sync", app]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        log.warning("the schedules were not synced: %s", done.stderr.strip().rpartition("\n")[2])

@@ -20,7 +20,8 @@ def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
         connection, names = await Connection.open(url, "clean-up"), Names(namespace)
         try:
             channel = await connection.channel()
-            for item in ladder.levels(names) + topology.core(names, queues, connection.version):
+            core = topology.core(names, queues, connection.version)
+            for item in ladder.levels(names) + topology.fleet(names) + core:
                 if isinstance(item, Queue):
                     await channel.call(channel.pika.queue_delete, item.name)
                 elif isinstance(item, Exchange):

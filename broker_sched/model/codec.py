@@ -16,7 +16,7 @@ T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 
-_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`( - at `.*`)?", re.DOTALL)
 
 
 def without_bom(data: bytes) -> bytes:
@@ -54,9 +54,12 @@ def _too_deep(data: bytes) -> bool:
 class Reader(Generic[T]):
     """Reads one kind of document that somebody else wrote."""
 
-    def __init__(self, shape: type[T], what: str) -> None:
+    def __init__(self, shape: type[T], what: str, *parts: type) -> None:
+        """`parts` are the shapes inside it whose fields may be misspelt too."""
         self._decode = msgspec.json.Decoder(shape).decode
-        self._fields: tuple[str, ...] = getattr(shape, "__struct_fields__", ())
+        self._fields = {
+            f for part in (shape, *parts) for f in getattr(part, "__struct_fields__", ())
+        }
         self._what = what
 
     def read(self, data: bytes, max_size: int) -> T:
@@ -68,6 +71,9 @@ class Reader(Generic[T]):
             raise InvalidJob(f"the {self._what} is invalid: {self._explain(error)}") from None
         except (ValueError, RecursionError) as error:
             cause = "it is empty" if not data.strip() else str(error)
+            if place := re.search(r"\(byte (\d+)\)$", cause):
+                line = data.count(b"\n", 0, int(place[1])) + 1
+                cause = f"{cause.removeprefix('JSON is malformed: ')[:-1]}, line {line})"
             raise InvalidJob(
                 f"the {self._what} is not UTF-8 JSON: {cause}", Reason.UNREADABLE
             ) from None
@@ -75,5 +81,7 @@ class Reader(Generic[T]):
     def _explain(self, error: msgspec.ValidationError) -> str:
         if unknown := _UNKNOWN_FIELD.fullmatch(str(error)):
             name = unknown[1][:100]
-            return f"unknown field {name!r}{nearest(name, self._fields)}"
+            return f"unknown field {name!r}{unknown[2] or ''}{nearest(name, self._fields)}"
+        if str(error).endswith("priority`"):
+            return "priority must be 1 to 10, low, medium, high or critical"
         return str(error)[:500]

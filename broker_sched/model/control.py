@@ -1,14 +1,17 @@
 """The operations that a server answers, with their parameters and results."""
 
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from broker_sched.model.job import Name
+from broker_sched.model.schedule import Schedule, ScheduleStatus
 from broker_sched.model.states import State
-from broker_sched.model.status import JobStatus, JobSummary
+from broker_sched.model.status import JobStatus, JobSummary, RunStatus, RunSummary
+from broker_sched.model.times import LONGEST_WAIT
+from broker_sched.model.workflow import WorkflowData
 
 MOST_IDS = 1000
 
@@ -21,7 +24,7 @@ Cursor = Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")]
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
     op: str
-    params: dict[str, Any] = {}
+    params: msgspec.Raw = msgspec.Raw()
     v: Annotated[int, Meta(ge=1, le=1)] = 1
 
 
@@ -49,6 +52,8 @@ class WaitForJobs(msgspec.Struct, forbid_unknown_fields=True):
 class Finished(msgspec.Struct):
     jobs: list[JobStatus]
     missing: list[str]
+    aliases: dict[str, str] = {}
+    """For an id that a key made a duplicate, the id of the job that it leads to."""
 
 
 class Filter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -57,6 +62,9 @@ class Filter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     ids: Ids | None = None
     task: str | None = None
     queue: str | None = None
+    key: str | None = None
+    run_id: str | None = None
+    schedule: str | None = None
     reason: str | None = None
     error_type: str | None = None
     since: Moment | None = None
@@ -91,17 +99,139 @@ class Changed(msgspec.Struct):
     count: int
 
 
+class PickJob(msgspec.Struct, forbid_unknown_fields=True):
+    id: Name | None = None
+    task: Name | None = None
+    key: Name | None = None
+
+    def __post_init__(self) -> None:
+        if (self.id is None) != (self.task is not None) or (self.task is None) != (
+            self.key is None
+        ):
+            raise ValueError("give an id, or else a task and a key")
+
+
+class MoveJob(PickJob):
+    run_at: str | None = None
+    delay: Annotated[float, Meta(le=LONGEST_WAIT)] | None = None
+
+
+CancelOutcome = Literal["cancelled", "pending", "already_started", "already_finished"]
+
+
+class Cancelled(msgspec.Struct):
+    outcome: CancelOutcome
+    id: str | None
+    """Null if a key's job has not arrived."""
+
+
+class PickRun(msgspec.Struct, forbid_unknown_fields=True):
+    id: Name
+
+
+class GetRun(PickRun):
+    wait: Seconds = 0
+    limit: Annotated[int, Meta(ge=0, le=1000)] = 1000
+    cursor: Cursor | None = None
+    results: bool = False
+
+
+class ListRuns(msgspec.Struct, forbid_unknown_fields=True):
+    name: str | None = None
+    state: State | None = None
+    schedule: str | None = None
+    limit: PageSize = 50
+    cursor: Cursor | None = None
+
+
+class RunPage(msgspec.Struct):
+    runs: list[RunSummary]
+    cursor: str | None
+
+
+class PickByName(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+
+
+class ListSchedules(msgspec.Struct, forbid_unknown_fields=True):
+    limit: PageSize = 50
+    cursor: Name | None = None
+
+
+class SchedulePage(msgspec.Struct):
+    schedules: list[ScheduleStatus]
+    cursor: str | None
+
+
+class EditSchedule(PickByName):
+    changes: dict[str, msgspec.Raw]
+
+
+class Backfill(PickByName):
+    since: Moment
+    until: Moment
+
+
+class Ticked(msgspec.Struct):
+    ids: list[str]
+
+
+class SyncSchedules(msgspec.Struct, forbid_unknown_fields=True):
+    app: Name
+    schedules: list[Schedule]
+
+
+class Synced(msgspec.Struct):
+    changed: int
+    removed: int
+
+
+class Nothing(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class QueueStatus(msgspec.Struct):
+    name: str
+    paused: bool
+    counts: dict[str, int]
+    """How many of its unfinished jobs are in each state."""
+
+
+class Queues(msgspec.Struct):
+    queues: list[QueueStatus]
+
+
 class Operation(msgspec.Struct, frozen=True):
     params: type
     result: type
-    reads_only: bool
+    reads_only: bool = False
 
 
 OPERATIONS = {
     "jobs.get": Operation(GetJob, JobStatus, reads_only=True),
     "jobs.wait": Operation(WaitForJobs, Finished, reads_only=True),
     "jobs.list": Operation(ListJobs, Page, reads_only=True),
+    "jobs.cancel": Operation(PickJob, Cancelled),
+    "jobs.move": Operation(MoveJob, JobStatus),
     "dead.list": Operation(ListDead, Page, reads_only=True),
-    "dead.replay": Operation(ChangeDead, Changed, reads_only=False),
-    "dead.purge": Operation(ChangeDead, Changed, reads_only=False),
+    "dead.replay": Operation(ChangeDead, Changed),
+    "dead.purge": Operation(ChangeDead, Changed),
+    "runs.submit": Operation(WorkflowData, RunSummary),
+    "runs.get": Operation(GetRun, RunStatus, reads_only=True),
+    "runs.list": Operation(ListRuns, RunPage, reads_only=True),
+    "runs.cancel": Operation(PickRun, Cancelled),
+    "runs.resume": Operation(PickRun, RunSummary),
+    "schedules.put": Operation(Schedule, ScheduleStatus),
+    "schedules.edit": Operation(EditSchedule, ScheduleStatus),
+    "schedules.get": Operation(PickByName, ScheduleStatus, reads_only=True),
+    "schedules.list": Operation(ListSchedules, SchedulePage, reads_only=True),
+    "schedules.pause": Operation(PickByName, ScheduleStatus),
+    "schedules.resume": Operation(PickByName, ScheduleStatus),
+    "schedules.trigger": Operation(PickByName, Ticked),
+    "schedules.backfill": Operation(Backfill, Ticked),
+    "schedules.remove": Operation(PickByName, Changed),
+    "schedules.sync": Operation(SyncSchedules, Synced),
+    "queues.list": Operation(Nothing, Queues, reads_only=True),
+    "queues.pause": Operation(PickByName, QueueStatus),
+    "queues.resume": Operation(PickByName, QueueStatus),
 }

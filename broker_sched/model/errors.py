@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from broker_sched.model.states import Reason
 
 if TYPE_CHECKING:
-    from broker_sched.model.status import JobStatus
+    from broker_sched.model.status import JobStatus, RunStatus
 
 
 class BrokerSchedError(Exception):
@@ -55,7 +55,7 @@ class RequestFailed(BrokerSchedError):
 
 
 class JobNotFound(RequestFailed):
-    """The store has no such job: it was never submitted, or retention removed it."""
+    """The store has no such job, run or schedule: it was never there, or retention removed it."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "not_found")
@@ -90,9 +90,21 @@ class JobSkipped(_NoResult):
     """The job was skipped."""
 
 
+class RunFailed(BrokerSchedError):
+    """A run ended as `failed` or `cancelled`; `status` has its steps."""
+
+    def __init__(self, message: str, status: "RunStatus") -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.status)
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """The end of an error message that points a misspelt name to a real one."""
     names = sorted(known)
-    if close := difflib.get_close_matches(name[:100].lower(), names, n=1):
-        return f"; did you mean {close[0]!r}?"
+    spellings = {known.lower(): known for known in names[:2000]}
+    if close := difflib.get_close_matches(name[:100].lower(), spellings, n=1):
+        return f"; did you mean {spellings[close[0]]!r}?"
     return f"; expected one of: {', '.join(names)}" if 0 < len(names) <= 20 else ""

@@ -42,13 +42,21 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     job: msgspec.Raw = msgspec.Raw()
     """The body of a job that came with no id, whose copy the tracker had to ignore."""
     priority: Annotated[int, Meta(ge=0, le=255)] | None = None
+    admitted: bool = False
+    """A server released it, so something in the store may wait for its end."""
+    granted: bool = False
 
     @property
     def phase(self) -> int:
         if self.finished_at is not None:
             return PHASE_ENDED
         started = 1 + self.updates if self.state is State.RUNNING else 0
-        return (self.restarts << 31) + started
+        return phase_of_restart(self.restarts) + started
+
+
+def phase_of_restart(restarts: int) -> int:
+    """Each time that an attempt goes back to a queue or to the store, it outranks its past."""
+    return restarts << 31
 
 
 class Events(msgspec.Struct):

@@ -13,6 +13,7 @@ from broker_sched.model.errors import InvalidJob
 from broker_sched.model.priority import read_priority
 from broker_sched.model.retry import MOST_RETRIES
 from broker_sched.model.states import Reason
+from broker_sched.model.times import LONGEST_WAIT, read_time
 
 VERSION = 1
 DEFAULT_QUEUE = "default"
@@ -21,8 +22,6 @@ LONGEST_NAME = 255
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
 
 _QUEUE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
-# In the contract, but they need a server that holds jobs back.
-RESERVED_FIELDS = ("key", "run_at", "delay", "expires_at")
 
 
 class Job(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -38,9 +37,9 @@ class Job(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     max_retries: Annotated[int, Meta(ge=0, le=MOST_RETRIES)] | None = None
     description: Annotated[str, Meta(max_length=1000)] | None = None
     meta: dict[str, Any] | None = None
-    key: str | None = None
+    key: Name | None = None
     run_at: str | None = None
-    delay: float | None = None
+    delay: Annotated[float, Meta(le=LONGEST_WAIT)] | None = None
     expires_at: str | None = None
     v: Annotated[int, Meta(ge=1)] = VERSION
 
@@ -56,6 +55,9 @@ class _Label(msgspec.Struct):
     id: Any = None
     task: Any = None
     v: Any = VERSION
+    key: Any = None
+    run_at: Any = None
+    delay: Any = None
 
 
 _JOB = codec.Reader(Job, "job")
@@ -71,23 +73,30 @@ def read_job(body: bytes, max_size: int) -> Job:
         raise
     if job.v != VERSION:
         _check_version(job.v)
-    if (job.key, job.run_at, job.delay, job.expires_at) != (None, None, None, None):
-        refuse_reserved(next(name for name in RESERVED_FIELDS if getattr(job, name) is not None))
     try:
-        if type(job.priority) is str:
-            job.priority = read_priority(job.priority)
-        if job.queue is not None:
-            job.queue = read_queue_name(job.queue)
+        check_fields(job)
     except ValueError as error:
         raise InvalidJob(f"the job is invalid: {error}") from None
     return job
 
 
-def refuse_reserved(field: str) -> None:
-    raise InvalidJob(
-        f"{field!r} is not supported yet: this version only runs jobs as soon as it can",
-        Reason.UNSUPPORTED,
-    )
+def check_fields(job: Job) -> None:
+    """What the types cannot say. It also brings the fields into their one spelling."""
+    if type(job.priority) is str:
+        job.priority = read_priority(job.priority)
+    if job.queue is not None:
+        job.queue = read_queue_name(job.queue)
+    if job.run_at is not None:
+        job.run_at = read_time(job.run_at, "run_at").isoformat()
+        if job.delay is not None:
+            raise ValueError("give run_at or delay, not both")
+    if job.expires_at is not None:
+        job.expires_at = read_time(job.expires_at, "expires_at").isoformat()
+
+
+def needs_admission(job: "Job | _Label") -> bool:
+    """Whether only a server can tell when it may run."""
+    return job.key is not None or job.run_at is not None or job.delay is not None
 
 
 def read_queue_name(name: str) -> str:
@@ -98,13 +107,17 @@ def read_queue_name(name: str) -> str:
     return name
 
 
-def identify(body: bytes, message_id: str | bytes | None) -> tuple[str | None, str | None]:
-    """The id and the task of any message, as far as it has them.
+def identify(body: bytes, message_id: str | bytes | None) -> tuple[str | None, str | None, bool]:
+    """The id and the task of any message, as far as it has them, and whether it asks to wait.
 
     Workers and the tracker must agree on this, also for a body that is no valid job.
     """
     label = _label(body)
-    return _name(label.id) or id_from_property(message_id), _name(label.task)
+    return (
+        _name(label.id) or id_from_property(message_id),
+        _name(label.task),
+        needs_admission(label),
+    )
 
 
 def id_from_property(message_id: str | bytes | None) -> str | None:

@@ -20,6 +20,12 @@ class Marks(msgspec.Struct, frozen=True, gc=False):
     """How often a worker vanished while it held the job."""
     unknown_ms: int = 0
     """How long the job has waited for a worker that knows its task."""
+    admitted: int = 0
+    """1 once a server has released it: its key and its time are dealt with."""
+    granted: int = 0
+    """1 while this attempt holds the slots of its limits."""
+    tick_ms: int = 0
+    run: str = ""
 
     def headers(self) -> dict[str, Any]:
         return {
@@ -37,13 +43,15 @@ def read_marks(headers: Mapping[Any, Any] | None) -> Marks:
     """Anybody can write headers, so a value that is no plausible count is ignored."""
     if not headers or (len(headers) == 1 and SUBMITTED in headers):
         return FRESH
-    return Marks(
-        **{
-            field: int(value)
-            for field, header in _HEADERS.items()
-            if isinstance(value := headers.get(header), int) and 0 < value < LARGEST_COUNT
-        }
-    )
+    found: dict[str, Any] = {
+        field: int(value)
+        for field, header in _HEADERS.items()
+        if isinstance(value := headers.get(header), int)
+        and 0 < value < (1e14 if field == "tick_ms" else LARGEST_COUNT)
+    }
+    run = headers.get(_HEADERS["run"])
+    found["run"] = run if isinstance(run, str) and len(run) <= 100 else ""
+    return Marks(**found)
 
 
 def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: float) -> float:
@@ -51,5 +59,5 @@ def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: 
     if headers and isinstance(ms := headers.get(SUBMITTED), int) and 0 < ms < 1e13:
         return ms / 1000
     if timestamp is not None and 1e9 < timestamp < now - 1:
-        return float(timestamp)
+        return timestamp + 1.0  # It is rounded down, and a delay must not end early.
     return now

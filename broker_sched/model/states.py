@@ -37,11 +37,15 @@ class Reason(StrEnum):
     INVALID_JOB = "invalid_job"
     UNREADABLE = "unreadable"
     TOO_LARGE = "too_large"
-    UNSUPPORTED = "unsupported"
     UNKNOWN_TASK = "unknown_task"
     UNROUTABLE = "unroutable"
     REJECTED = "rejected"
     EXPIRED = "expired"
+    CANCELLED = "cancelled"
+    ITEM_FAILED = "item_failed"
+    UPSTREAM_FAILED = "upstream_failed"
+    NOT_NEEDED = "not_needed"
+    OVERLAP = "overlap"
 
 
 RETRIED_REASONS = frozenset({Reason.EXCEPTION, Reason.TIMEOUT, Reason.CRASHED})

@@ -13,7 +13,7 @@ class Attempt(msgspec.Struct, kw_only=True):
     generation: int
     attempt: int
     state: State
-    """`running`, `succeeded` or `failed`."""
+    """`running`, `succeeded`, `failed` or `cancelled`."""
     worker: str | None = None
     picked_at: datetime | None = None
     started_at: datetime | None = None
@@ -33,6 +33,12 @@ class JobSummary(msgspec.Struct, kw_only=True):
     generation: int
     attempt: int
     submitted_at: datetime
+    key: str | None = None
+    run_at: datetime | None = None
+    expires_at: datetime | None = None
+    run_id: str | None = None
+    step: str | None = None
+    schedule: str | None = None
     picked_at: datetime | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
@@ -50,3 +56,39 @@ class JobStatus(JobSummary, kw_only=True):
     attempts: list[Attempt] = []
     job: dict[str, Any] | None = None
     """The job as submitted, with secrets masked; null if its body is no JSON object."""
+
+
+class StepStatus(msgspec.Struct, kw_only=True):
+    name: str
+    job_id: str
+    task: str | None
+    state: State
+    level: int
+    after: list[str]
+    items: dict[str, int] | None = None
+    """For `for_each`: how many of its jobs are in each state."""
+    reason: str | None = None
+    error: Error | None = None
+    result: Any = None
+
+
+class RunSummary(msgspec.Struct, kw_only=True):
+    id: str
+    name: str
+    state: State
+    """`running`, and then `succeeded`, `failed` or `cancelled`."""
+    key: str | None
+    generation: int
+    schedule: str | None
+    submitted_at: datetime
+    finished_at: datetime | None
+
+
+class RunStatus(RunSummary, kw_only=True):
+    params: dict[str, Any]
+    meta: dict[str, Any] | None
+    counts: dict[str, int]
+    """How many of its jobs are in each state."""
+    steps: list[StepStatus]
+    cursor: str | None
+    """Set if there are more steps."""

@@ -14,7 +14,8 @@ from broker_sched.model import codec
 from broker_sched.model.control import OPERATIONS, Refusal, Request, Response
 from broker_sched.model.errors import InvalidJob, RequestFailed
 from broker_sched.model.message import reply
-from broker_sched.server.operations import LARGEST_REQUEST, Operations
+from broker_sched.server.operations import LARGEST_REQUEST, carry_out
+from broker_sched.server.operations.context import Context
 
 log = logging.getLogger("broker_sched.server")
 
@@ -24,9 +25,9 @@ _REQUEST = codec.Reader(Request, "request")
 
 
 class Control:
-    def __init__(self, channel: Channel, operations: Operations, publisher: Publisher) -> None:
+    def __init__(self, channel: Channel, context: Context, publisher: Publisher) -> None:
         self._channel = channel
-        self._operations = operations
+        self._context = context
         self._publisher = publisher
         self._open = Chores()
 
@@ -51,7 +52,7 @@ class Control:
                 if len(self._open) > _MOST_OPEN:
                     raise RequestFailed("the server has too many open requests", "unavailable")
                 is_acked = self._ack(tag)
-            result = await self._operations.carry_out(request.op, request.params)
+            result = await carry_out(self._context, request.op, bytes(request.params) or b"{}")
             response = Response(msgspec.Raw(codec.encode(result)))
         except InvalidJob as error:
             response = Response(error=Refusal("invalid_request", str(error)))

@@ -52,6 +52,12 @@ class Feed:
                 while self._settled < min(goal, self._received):
                     await self._progress.wait()
 
+    async def settled(self) -> None:
+        await self._channel.ready_count(self._queue)  # What is on its way here arrives first.
+        goal = self._received
+        async with self._progress:
+            await self._progress.wait_for(lambda: self._settled >= goal)
+
     async def _consume(self) -> None:
         """A prefetch counts messages, so large ones are held off by cancelling for a while."""
         while True:

@@ -1,22 +1,29 @@
 """What a message in the tracker's queues says about its jobs."""
 
+import contextlib
+import logging
 import time
 from typing import Any
 
 import msgspec
 
-from broker_sched.amqp.forwarding import forwarded
+from broker_sched.amqp.forwarding import forwarded, pack_properties
 from broker_sched.amqp.topology import Names
-from broker_sched.model import codec
-from broker_sched.model.events import Event, Events, reply_body
-from broker_sched.model.job import identify, new_id
+from broker_sched.model import codec, limits
+from broker_sched.model.errors import InvalidJob
+from broker_sched.model.events import Event, Events, phase_of_restart, reply_body
+from broker_sched.model.job import identify, new_id, read_job
 from broker_sched.model.marks import read_marks, submitted_at
 from broker_sched.model.message import reply
 from broker_sched.model.outcome import Error, clip, failure
+from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
 from broker_sched.server.feed import Arrival
-from broker_sched.server.relay import pack_properties, to_outgoing
+from broker_sched.settings import LARGEST_SIZE
 from broker_sched.store.recording import Copy, DeadLetter, Record, Report
+from broker_sched.store.release import Held, held
+
+log = logging.getLogger("broker_sched.server")
 
 _read_events = msgspec.json.Decoder(Events).decode
 
@@ -25,8 +32,41 @@ def from_copy_or_events(arrival: Arrival, names: Names) -> list[Record]:
     """Raises `ValueError` or `RecursionError` for events that no worker wrote."""
     if arrival.exchange == names.events:
         return _events(arrival.body)
-    job_id, task = identify(arrival.body, arrival.properties.message_id)
-    return [] if job_id is None else [_copy(arrival, job_id, task)]
+    job_id, task, waits = identify(arrival.body, arrival.properties.message_id)
+    if arrival.exchange == names.admit:
+        return [_admission(arrival, job_id or new_id())]
+    if job_id is None:
+        return []  # The worker gives it an id, and reports it or passes it on.
+    if waits:
+        with contextlib.suppress(InvalidJob):  # The worker dead-letters it, with the cause.
+            return [_admission(arrival, job_id)]
+    return [_copy(arrival, job_id, task)]
+
+
+def _admission(arrival: Arrival, job_id: str) -> Held:
+    properties, job = arrival.properties, read_job(arrival.body, LARGEST_SIZE)
+    marks, headers = read_marks(properties.headers), properties.headers or {}
+    needs = headers.get(limits.HEADER)
+    row = held(
+        *(job, job_id, submitted_at(headers, properties.timestamp, time.time())),
+        queue=_text(arrival.routing_key),
+        priority=int(
+            job.priority or min(properties.priority or Priority.MEDIUM, Priority.CRITICAL)
+        ),
+        generation=marks.generation,
+        attempt=marks.attempt,
+        phase=phase_of_restart(marks.restarts + 1),
+        run_id=marks.run or None,
+        tick=marks.tick_ms / 1000 or None,
+        needs=codec.encode(found) if needs and (found := limits.read_needs(needs)) else None,
+        properties=pack_properties(forwarded(properties, marks.headers())),
+        body=arrival.body,
+    )
+    if marks.admitted:  # It is back for its limits, and its time has come before.
+        row.run_at = row.key = None
+    elif job.delay is not None and row.run_at is not None:
+        row.run_at += 0.001  # The time of the submit is rounded down.
+    return row
 
 
 def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
@@ -51,21 +91,32 @@ def _events(body: bytes) -> list[Record]:
 
 def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
     properties = arrival.properties
-    job_id, task = identify(arrival.body, properties.message_id)
+    job_id, task, waits = identify(arrival.body, properties.message_id)
     copy = _copy(arrival, job_id or new_id(), task)
     marks = read_marks(properties.headers)
     reason, error = _cause(arrival, copy.queue, names)
+    if waits and not marks.admitted and error is not None:
+        # No worker could pass it on, and by its time there may be a queue.
+        with contextlib.suppress(InvalidJob):
+            return [_admission(arrival, copy.id)]
+    if error is not None:
+        log.warning("job %r was dead-lettered: %s", copy.id, error.message)
     event = Event(
         *(copy.id, State.EXPIRED if reason == Reason.EXPIRED else State.FAILED, copy.queue, task),
         *(marks.generation, marks.attempt),
         finished_at=time.time(),
         reason=reason,
         error=error,
+        admitted=bool(marks.admitted),
+        granted=bool(marks.granted),
     )
-    records: list[Record] = [copy, DeadLetter(event, pack_properties(forwarded(properties, {})))]
+    records: list[Record] = [
+        copy,
+        DeadLetter(event, pack_properties(forwarded(properties, {})), arrival.body),
+    ]
     if properties.reply_to and error is not None:  # No worker saw it, so none has answered.
         answer = reply(properties.reply_to, properties.correlation_id, reply_body(event))
-        records.append(to_outgoing(answer))
+        records.append(answer)
     return records
 
 

@@ -1,12 +1,15 @@
-"""Removes final jobs once they are old."""
+"""Removes final jobs and runs once they are old, and repeats the notices that still matter."""
 
 import asyncio
 import functools
 import time
 
+from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.server.patience import patiently
+from broker_sched.server.turns import Turns
 from broker_sched.settings import Settings
+from broker_sched.store.cancelling import repeat_notices
 from broker_sched.store.changing import remove_if_ended_before
 from broker_sched.store.database import Database
 
@@ -21,3 +24,9 @@ async def remove_old_jobs(database: Database, settings: Settings) -> None:
             while await patiently(chunk):
                 pass
         await asyncio.sleep(max(0.1, min(60, settings.retention / 2, settings.dead_retention / 2)))
+
+
+async def keep_notices(turns: Turns) -> None:
+    while True:
+        await patiently(lambda: turns.take(repeat_notices))
+        await asyncio.sleep(KEPT_SECONDS / 4)

@@ -1,6 +1,7 @@
 """One server: its duties, and the connection that they share."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -12,27 +13,28 @@ from broker_sched.amqp.link import Link
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.topology import Names
 from broker_sched.amqp.wire import Wire
-from broker_sched.loops import first_of
-from broker_sched.model.errors import ConfigError
+from broker_sched.loops import Chores, first_of
+from broker_sched.model.control import SyncSchedules
 from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.server.claim import claim
+from broker_sched.server.clock import Clock
 from broker_sched.server.control import Control
-from broker_sched.server.operations import Operations
+from broker_sched.server.operations.context import Context
+from broker_sched.server.patience import patiently
+from broker_sched.server.peers import Peers
 from broker_sched.server.relay import Relay
-from broker_sched.server.retention import remove_old_jobs
+from broker_sched.server.retention import keep_notices, remove_old_jobs
 from broker_sched.server.tracker import Tracker
+from broker_sched.server.turns import Turns
 from broker_sched.server.waiters import Waiters
 from broker_sched.settings import Settings
+from broker_sched.store import schedules
 from broker_sched.store.database import Database
-from broker_sched.store.outbox import Outgoing
-from broker_sched.store.recording import Record
+from broker_sched.store.turn import Turn
 
 log = logging.getLogger("broker_sched.server")
 
-_CLAIM_TRIES = 5
-
-
-class AnotherServer(ConfigError):
-    """The namespace has its server."""
+_LAST_PUBLISH = 3
 
 
 class Server:
@@ -49,28 +51,62 @@ class Server:
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._relay = Relay(self._database, self._publisher)
+        self._turns = Turns(self._database, settings, self._relay, self._committed)
+        self._relaying = Chores()
+        self._clock = Clock()
         self._waiters = Waiters()
         self._tracker: Tracker | None = None
+        self._peers: Peers | None = None
 
-    async def start(self) -> None:
+    async def start(self, declared: SyncSchedules | None = None) -> None:
         """Raises if it cannot work. Call `close` in any case."""
-        await self._link.get_within(self._settings.connect_timeout)
-        await self._database.open()
-        await self._publisher.link.get_within(self._settings.connect_timeout)
+        seconds = self._settings.connect_timeout
+        # A refused server must leave no SQLite file, and one on PostgreSQL needs its number first.
+        if not self._database.is_shared:
+            await self._link.get_within(seconds)
+        await self._database.open(seconds)
+        await self._link.get_within(seconds)
+        await self._publisher.link.get_within(seconds)
+        if declared is not None:  # Before the clock, or a deleted schedule would fire once more.
+            await self.sync(declared)
         log.info("server is ready: namespace %s in %s", self._names.namespace, self._database.place)
+
+    async def sync(self, declared: SyncSchedules) -> None:
+        done = await patiently(
+            lambda: self._turns.take(schedules.sync, declared.app, declared.schedules)
+        )
+        if done.changed or done.removed:
+            log.info(
+                "schedules of %s: %d changed, %d removed", declared.app, done.changed, done.removed
+            )
 
     async def work(self) -> None:
         """Runs, across lost connections, until it is cancelled."""
+        self._relaying.start(self._relay.run())  # It outlives the others, to finish in `close`.
         await first_of(
-            self._consume(), self._relay.run(), remove_old_jobs(self._database, self._settings)
+            self._consume(),
+            self._clock.run(self._database, self._turns, self._relay),
+            remove_old_jobs(self._database, self._settings),
+            keep_notices(self._turns),
+            self._relaying.wait(),
         )
 
     async def caught_up(self) -> None:
         if self._tracker is not None:
             await self._tracker.caught_up()
 
+    async def settle(self) -> None:
+        """Returns once all that has arrived is recorded, and what that released is published."""
+        await self.caught_up()
+        await self._relay.until_idle()
+
     async def close(self) -> None:
         await self._link.close()
+        if self._relaying:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._relay.until_idle(), _LAST_PUBLISH)
+            await self._relaying.cancel()
+            await self._relay.finish()
         await self._publisher.link.close()
         await self._database.close()
 
@@ -82,43 +118,39 @@ class Server:
                 if lost.code == faults.ACCESS_REFUSED:
                     raise faults.permission_refused(lost) from None
                 log.warning("the server lost the broker: %s", lost)
+            finally:
+                self._peers = None
             await self._link.close()
 
     async def _serve(self, wire: Wire) -> None:
-        self._relay.wake()  # A commit may have outlived the duty that awaited it.
-        channels = wire.channel, await wire.connection.channel()
-        tracker = self._tracker = Tracker(channels, self._names, self._database, self._committed)
-        operations = Operations(
-            self._database, self._names, self._waiters, self._relay, tracker.caught_up
+        dead, requests, gossip = [await wire.connection.channel() for _ in range(3)]
+        tracker = self._tracker = Tracker((wire.channel, dead), self._names, self._turns)
+        context = Context(
+            self._database, self._turns, self._waiters, self._queues, tracker.caught_up
         )
-        control = Control(await wire.connection.channel(), operations, self._publisher)
-        await first_of(tracker.run(), control.run(self._names.control))
+        duties = [
+            tracker.run(),
+            Control(requests, context, self._publisher).run(self._names.control),
+        ]
+        if self._database.is_shared:
+            self._peers = Peers(
+                gossip, self._names, self._publisher, self._waiters.wake, tracker.settled
+            )
+            tracker.others_caught_up = self._peers.caught_up
+            duties.append(self._peers.run())
+        await first_of(*duties)
 
-    def _committed(self, records: list[Record]) -> None:
-        self._waiters.committed(records)
-        if any(type(r) is Outgoing for r in records):
-            self._relay.wake()
+    def _committed(self, turn: Turn) -> None:
+        self._waiters.wake(turn.ended)
+        self._clock.expect(turn.due_at)
+        if self._peers is not None:
+            self._peers.tell_ended(turn.ended)
 
     async def _declare(self, connection: Connection) -> None:
         await connection.declare(self._names, self._queues)
 
     async def _claim(self, connection: Connection) -> None:
-        """Two SQLite files would each get half of the records. An exclusive queue is the lock."""
         await self._declare(connection)
-        for _ in range(_CLAIM_TRIES):  # The broker takes a moment to notice a killed server.
-            channel = await connection.channel()
-            try:
-                await channel.call(
-                    *(channel.pika.queue_declare, self._names.server),
-                    exclusive=True,
-                    arguments={"x-queue-type": "classic"},
-                )
-                return
-            except Lost as lost:
-                if lost.code != faults.RESOURCE_LOCKED:
-                    raise faults.declaration_refused(lost) from None
-            await asyncio.sleep(0.1)
-        raise AnotherServer(
-            f"another server is running in namespace {self._names.namespace!r}, and SQLite allows "
-            "one: stop it first. If its machine died, the broker lets go within 30 s"
+        await claim(
+            connection, self._names, self._database.number if self._database.is_shared else None
         )

@@ -1,7 +1,7 @@
 """Commits whatever has arrived in one transaction, and then acknowledges it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.topology import Names
@@ -9,7 +9,8 @@ from broker_sched.loops import first_of
 from broker_sched.server import records
 from broker_sched.server.feed import Arrival, Feed
 from broker_sched.server.patience import patiently
-from broker_sched.store.database import BadData, Database
+from broker_sched.server.turns import Turns
+from broker_sched.store.database import BadData
 from broker_sched.store.recording import Record, record
 
 log = logging.getLogger("broker_sched.server")
@@ -22,14 +23,13 @@ class Tracker:
         self,
         channels: tuple[Channel, Channel],
         names: Names,
-        database: Database,
-        on_commit: Callable[[list[Record]], None],
+        turns: Turns,
     ) -> None:
         self._news = Feed(channels[0], names.tracker)
         self._dead = Feed(channels[1], names.dead)
         self._names = names
-        self._database = database
-        self._on_commit = on_commit
+        self._turns = turns
+        self.others_caught_up: Callable[[], Awaitable[None]] | None = None
 
     async def run(self) -> None:
         await first_of(self._news.run(self._commit_news), self._dead.run(self._commit_dead))
@@ -38,6 +38,13 @@ class Tracker:
         """Returns once all that the broker had confirmed before this call is in the store."""
         await self._news.caught_up()
         await self._dead.caught_up()
+        if self.others_caught_up is not None:
+            await self.others_caught_up()
+
+    async def settled(self) -> None:
+        """Returns once what this tracker was given is in the store."""
+        await self._news.settled()
+        await self._dead.settled()
 
     async def _commit_news(self, batch: list[Arrival]) -> None:
         await self._commit(self._news, batch, records.from_copy_or_events)
@@ -64,10 +71,12 @@ class Tracker:
     async def _store(self, found: list[Record]) -> str | None:
         """What the database has against this data, if anything."""
         try:
-            await patiently(lambda: self._database.write(record, found))
+            await patiently(lambda: self._turns.take(record, found))
         except BadData as error:
             return f"the database refused it: {error}"
-        self._on_commit(found)
+        except Exception as error:  # No message may stop the tracker.
+            log.exception("recording failed")
+            return type(error).__name__
         return None
 
     def _set_aside(self, feed: Feed, tag: int, cause: str) -> None:

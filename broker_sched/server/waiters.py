@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from broker_sched.store.recording import DeadLetter, Record, Report
-
 
 class Waiters:
     def __init__(self) -> None:
@@ -25,10 +23,7 @@ class Waiters:
                 if not self._by_id[job_id]:
                     del self._by_id[job_id]
 
-    def committed(self, records: list[Record]) -> None:
-        if not self._by_id:
-            return
-        for r in records:
-            if isinstance(r, Report | DeadLetter) and r.event.state.is_final:
-                for event in self._by_id.get(r.event.id, ()):
-                    event.set()
+    def wake(self, ids: Sequence[str]) -> None:
+        for job_id in self._by_id.keys() & ids if self._by_id else ():
+            for event in self._by_id[job_id]:
+                event.set()

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import alembic.command
 import alembic.config
@@ -14,19 +17,15 @@ import sqlalchemy as sa
 from sqlalchemy import exc
 
 from broker_sched.model.errors import ConfigError
-from broker_sched.settings import Settings, state_folder
+from broker_sched.settings import Settings
+from broker_sched.store import engines
 from broker_sched.store.schema import facts
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PRAGMAS = (
-    "journal_mode = WAL",
-    # The tracker acknowledges after a commit, so a commit has to outlive a power cut.
-    "synchronous = FULL",
-    "cache_size = -32768",
-    "journal_size_limit = 67108864",
-)
+log = logging.getLogger("broker_sched.server")
+
 _READERS = 2
 
 
@@ -40,19 +39,22 @@ class BadData(Exception):
 
 class Database:
     def __init__(self, settings: Settings) -> None:
-        url = _url(settings)
-        self.place = str(url.database)
+        self._backend = engines.choose(settings)
+        self.place = self._backend.place
+        self.is_shared = self._backend.is_shared
+        self.number = 0
+        """Tells this database from any other."""
         self._namespace = settings.namespace
-        self._engine = sa.create_engine(url, hide_parameters=True)
-        sa.event.listen(self._engine, "connect", _prepare_sqlite)
+        self._engine = self._backend.engine
         self._writer = ThreadPoolExecutor(1, "broker-sched-store-writer")
         self._readers = ThreadPoolExecutor(_READERS, "broker-sched-store-reader")
 
-    async def open(self) -> None:
-        """Applies the migrations that are due."""
+    async def open(self, patience: float = 0) -> None:
+        """Applies the migrations that are due. It waits for a database server that is starting."""
         try:
-            await self.write(_migrate)
-            owner = await self.write(_claim, self._namespace)
+            await self._migrate_within(patience if self.is_shared else 0)
+            owner = await self.write(_fact, "namespace", self._namespace)
+            self.number = int(await self.write(_fact, "number", str(secrets.randbits(30) + 1)))
         except StoreUnavailable as error:
             raise ConfigError(f"cannot open the database {self.place}: {error}") from None
         except alembic.util.CommandError as error:
@@ -69,24 +71,43 @@ class Database:
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Returns once the transaction is committed."""
-        return await self._run(self._writer, "BEGIN IMMEDIATE", lambda c: work(c, *args, **kwargs))
+        return await self._run(
+            self._writer, self._backend.begin_write, lambda c: work(c, *args, **kwargs)
+        )
 
     async def read(
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._run(self._readers, "BEGIN", lambda c: work(c, *args, **kwargs))
+        return await self._run(
+            self._readers, self._backend.begin_read, lambda c: work(c, *args, **kwargs)
+        )
 
     async def close(self) -> None:
         for threads in (self._writer, self._readers):
             await asyncio.to_thread(threads.shutdown, cancel_futures=True)
         self._engine.dispose()
 
+    async def _migrate_within(self, seconds: float) -> None:
+        deadline, pause = time.monotonic() + seconds, 0.1
+        while True:
+            try:
+                return await self.write(_migrate)
+            except StoreUnavailable as error:
+                if time.monotonic() > deadline or "authentication failed" in str(error):
+                    raise
+                log.warning("waiting for the database %s: %s", self.place, error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 3)
+
     async def _run(
-        self, threads: ThreadPoolExecutor, begin: str, work: Callable[[sa.Connection], T]
+        self,
+        threads: ThreadPoolExecutor,
+        begin: Callable[[sa.Connection], None],
+        work: Callable[[sa.Connection], T],
     ) -> T:
         def transact() -> T:
             with _classified(), self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
+                begin(connection)
                 return work(connection)
 
         return await asyncio.get_running_loop().run_in_executor(threads, transact)
@@ -96,33 +117,14 @@ class Database:
 def _classified() -> Iterator[None]:
     try:
         yield
-    except (exc.DataError, exc.IntegrityError) as error:
-        raise BadData(str(error.orig)) from None
     except exc.DBAPIError as error:
-        raise StoreUnavailable(str(error.orig)) from None
+        # Only the first line: PostgreSQL's details quote the data.
+        cause = str(error.orig).partition("\n")[0]
+        is_too_large = str(getattr(error.orig, "sqlstate", "")).startswith("54")
+        is_data = is_too_large or isinstance(error, exc.DataError | exc.IntegrityError)
+        raise (BadData if is_data else StoreUnavailable)(cause) from None
     except (exc.StatementError, UnicodeError, OverflowError) as error:
         raise BadData(type(error).__name__) from None
-
-
-def _url(settings: Settings) -> sa.URL:
-    if settings.database_url is None:
-        return sa.URL.create("sqlite", database=str(state_folder() / f"{settings.namespace}.db"))
-    expected = "BROKER_SCHED_DATABASE_URL: expected sqlite:///PATH"
-    try:
-        url = sa.make_url(settings.database_url.get_secret_value())
-    except (exc.ArgumentError, ValueError):
-        raise ConfigError(expected) from None
-    if url.drivername.lower() != "sqlite":
-        raise ConfigError(f"{expected}; this version has no store for {url.drivername}")
-    if url.host or url.database in (None, "", ":memory:"):
-        raise ConfigError(f"{expected}, with three slashes and the path of a file")
-    return sa.URL.create("sqlite", database=str(Path(str(url.database)).expanduser().absolute()))
-
-
-def _prepare_sqlite(connection: Any, _: object) -> None:
-    connection.isolation_level = None  # The driver would begin too late, and never for DDL.
-    for pragma in _PRAGMAS:
-        connection.execute(f"PRAGMA {pragma}")
 
 
 def _migrate(connection: sa.Connection) -> None:
@@ -132,8 +134,8 @@ def _migrate(connection: sa.Connection) -> None:
     alembic.command.upgrade(config, "head")
 
 
-def _claim(connection: sa.Connection, namespace: str) -> str:
-    owner = connection.scalar(sa.select(facts.c.value).where(facts.c.name == "namespace"))
-    if owner is None:
-        connection.execute(facts.insert().values(name="namespace", value=namespace))
-    return str(owner or namespace)
+def _fact(connection: sa.Connection, name: str, first: str) -> str:
+    value = connection.scalar(sa.select(facts.c.value).where(facts.c.name == name))
+    if value is None:
+        connection.execute(facts.insert().values(name=name, value=first))
+    return str(value or first)

@@ -8,19 +8,19 @@ import msgspec
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.control import Filter, ListDead, Page
+from broker_sched.model.control import Filter, Finished, ListDead, Page, PickJob
 from broker_sched.model.errors import InvalidJob
+from broker_sched.model.events import PHASE_ENDED
 from broker_sched.model.masking import mask, mask_urls
 from broker_sched.model.outcome import Error, Progress
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.status import Attempt, JobStatus, JobSummary
-from broker_sched.settings import MIB
-from broker_sched.store.schema import failed_attempts, jobs
+from broker_sched.settings import LARGEST_SIZE, MIB
+from broker_sched.store.schema import aliases, failed_attempts, jobs
 
 MOST_ATTEMPTS = 50
-_LARGEST_BODY = 6 * MIB
 _ANSWER_BYTES = 2 * MIB
-_SUMMARY = [c for c in jobs.c if c.name not in ("properties", "result", "body")]
+_SUMMARY = [c for c in jobs.c if c.name not in ("needs", "properties", "result", "body")]
 
 _states = sa.select(jobs.c.id, jobs.c.state).where(
     jobs.c.id.in_(sa.bindparam("ids", expanding=True))
@@ -50,11 +50,33 @@ def statuses(connection: sa.Connection, ids: Sequence[str]) -> list[JobStatus]:
     return found
 
 
-def finished(connection: sa.Connection, ids: Sequence[str]) -> tuple[list[JobStatus], list[str]]:
+def status(connection: sa.Connection, job_id: str) -> JobStatus | None:
+    row = find(connection, PickJob(job_id))
+    return None if row is None else statuses(connection, [row.id])[0]
+
+
+def find(connection: sa.Connection, pick: PickJob) -> Any:
+    """A duplicate's id leads to the first job."""
+    query = sa.select(jobs.c.id, jobs.c.state, jobs.c.generation, jobs.c.phase)
+    if pick.id is None:
+        return connection.execute(
+            query.where(jobs.c.key == pick.key, jobs.c.task == pick.task)
+        ).first()
+    first = sa.select(aliases.c.job_id).where(aliases.c.id == pick.id).scalar_subquery()
+    return connection.execute(query.where(jobs.c.id == sa.func.coalesce(first, pick.id))).first()
+
+
+def finished(connection: sa.Connection, ids: Sequence[str]) -> Finished:
     """Those of the jobs that are final, and the ids that the store lacks."""
-    states = {job_id: state for job_id, state in connection.execute(_states, {"ids": ids})}  # noqa: C416
+    states: dict[str, str] = dict(connection.execute(_states, {"ids": ids}).all())
+    firsts: dict[str, str] = {}
+    if unknown := [job_id for job_id in ids if job_id not in states]:
+        firsts = dict(connection.execute(aliases.select().where(aliases.c.id.in_(unknown))).all())
+    if firsts:
+        states.update(connection.execute(_states, {"ids": list(firsts.values())}).all())
     final = [job_id for job_id, state in states.items() if state in FINAL_STATES]
-    return statuses(connection, final) if final else [], [i for i in ids if i not in states]
+    missing = [job_id for job_id in unknown if job_id not in firsts]
+    return Finished(statuses(connection, final) if final else [], missing, firsts)
 
 
 def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Page:
@@ -73,7 +95,7 @@ def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Pa
 def matching(wanted: Filter, state: State | None) -> list[sa.ColumnElement[bool]]:
     conditions = [
         jobs.c[name] == value
-        for name in ("task", "queue", "reason", "error_type")
+        for name in ("task", "queue", "key", "run_id", "schedule", "reason", "error_type")
         if (value := getattr(wanted, name)) is not None
     ]
     if state is not None:
@@ -95,6 +117,9 @@ def _summary(row: Any) -> dict[str, Any]:
         "queue": row.queue,
         "priority": row.priority,
         "submitted_at": _time(row.submitted_at),
+        **{name: getattr(row, name) for name in ("key", "run_id", "step", "schedule")},
+        "run_at": _time(row.run_at),
+        "expires_at": _time(row.expires_at),
         "retry_at": _time(row.retry_at),
         "progress": row.progress and msgspec.json.decode(row.progress, type=Progress),
     }
@@ -105,7 +130,14 @@ def _attempts(connection: sa.Connection, row: Any) -> list[Attempt]:
     if (row.generation, row.attempt) != (1, 1) or row.reason is not None:
         failures = connection.execute(_failures, {"id": row.id}).all()
         attempts = [Attempt(state=State.FAILED, **_attempt_fields(f)) for f in reversed(failures)]
-    if row.state in (State.RUNNING, State.SUCCEEDED):
+    if (
+        row.picked_at
+        and row.started_at
+        and (
+            row.state in (State.RUNNING, State.SUCCEEDED)
+            or (row.state == State.CANCELLED and row.phase == PHASE_ENDED)
+        )
+    ):
         # An attempt that ran twice may have failed once: its first outcome stands.
         attempts = [
             a for a in attempts if (a.generation, a.attempt) < (row.generation, row.attempt)
@@ -123,11 +155,11 @@ def _attempt_fields(row: Any) -> dict[str, Any]:
         "started_at": _time(row.started_at),
         "finished_at": _time(row.finished_at),
         "reason": row.reason,
-        "error": row.error and _error(row.error),
+        "error": row.error and read_error(row.error),
     }
 
 
-def _error(stored: bytes) -> Error:
+def read_error(stored: bytes) -> Error:
     error = msgspec.json.decode(stored, type=Error)
     trace = error.traceback and mask_urls(error.traceback)
     return Error(error.type, mask_urls(error.message), trace)
@@ -135,7 +167,7 @@ def _error(stored: bytes) -> Error:
 
 def _job(body: bytes | None) -> dict[str, Any] | None:
     try:
-        codec.check_limits(body := codec.without_bom(body or b""), "job", _LARGEST_BODY)
+        codec.check_limits(body := codec.without_bom(body or b""), "job", LARGEST_SIZE)
         job = codec.decode(body)
     except (InvalidJob, ValueError, RecursionError):
         return None

@@ -1,18 +1,21 @@
 """Writes what the tracker has read. Records apply in any order, any number of times."""
 
-import time
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
 from broker_sched.model import codec
 from broker_sched.model.events import PHASE_DEAD_LETTER, Event
-from broker_sched.store import outbox
-from broker_sched.store.outbox import Outgoing
+from broker_sched.model.message import Message
+from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.store import admission, limits
+from broker_sched.store.release import Held
 from broker_sched.store.schema import failed_attempts, jobs
+from broker_sched.store.sql import Bulk, skip_existing
+from broker_sched.store.turn import Turn
 
 
 class Copy(msgspec.Struct, gc=False):
@@ -36,26 +39,12 @@ class Report(msgspec.Struct, gc=False):
 class DeadLetter(msgspec.Struct, gc=False):
     event: Event
     properties: bytes
-    """Kept for a replay."""
+    body: bytes
 
 
-Record = Copy | Report | DeadLetter | Outgoing
+Record = Copy | Report | DeadLetter | Held | Message
 
-
-class _Bulk:
-    """A statement that is compiled once and takes tuples: binding by name costs more than SQL."""
-
-    def __init__(
-        self, table: sa.Table, columns: Sequence[str], on_conflict: Callable[[Any], Any]
-    ) -> None:
-        insert = sqlite.insert(table).values({name: sa.bindparam(name) for name in columns})
-        compiled = on_conflict(insert.inline()).compile(dialect=sqlite.dialect())
-        assert compiled.positiontup == list(columns), "name the columns in the table's order"
-        self._sql = str(compiled)
-
-    def run(self, connection: sa.Connection, rows: list[tuple[Any, ...]]) -> None:
-        if rows:
-            connection.exec_driver_sql(self._sql, rows)
+_UNHAPPY = (State.RETRYING, State.FAILED)
 
 
 def _fill_in_if_bare(insert: Any) -> Any:
@@ -69,53 +58,79 @@ def _fill_in_if_bare(insert: Any) -> Any:
 
 def _replace_if_newer(insert: Any) -> Any:
     rank = ("generation", "attempt", "phase")
+    is_newer = sa.tuple_(*(insert.excluded[n] for n in rank)) > sa.tuple_(
+        *(jobs.c[n] for n in rank)
+    )
+    # A second execution that fails and retries must not undo a success that others have read.
+    has_succeeded = sa.and_(
+        jobs.c.state == sa.literal_column("'succeeded'"),
+        jobs.c.generation == insert.excluded.generation,
+    )
     changing = [name for name in _STATE if name not in ("id", "task", "queue", "submitted_at")]
     return insert.on_conflict_do_update(
         index_elements=[jobs.c.id],
-        set_={name: insert.excluded[name] for name in changing},
-        where=sa.tuple_(*(insert.excluded[name] for name in rank))
-        > sa.tuple_(*(jobs.c[name] for name in rank)),
+        set_={name: insert.excluded[name] for name in changing}
+        | dict.fromkeys(("due_at", "blocked_on"), sa.null()),
+        where=sa.and_(is_newer, ~has_succeeded),
     )
 
 
 _COPY = "id state task queue priority generation attempt phase submitted_at body".split()  # noqa: SIM905
-_STATE = [c.name for c in jobs.c if c.name not in ("seq", "priority", "properties", "body")]
+_STATE = [
+    *("id", "state", "task", "queue", "generation", "attempt", "phase", "submitted_at"),
+    *("picked_at", "started_at", "finished_at", "retry_at", "worker", "reason", "error_type"),
+    *("progress", "error", "result"),
+]
 
-_copies = _Bulk(jobs, _COPY, _fill_in_if_bare)
-_states = _Bulk(jobs, _STATE, _replace_if_newer)
-_failures = _Bulk(failed_attempts, failed_attempts.c.keys(), lambda i: i.on_conflict_do_nothing())
-_keep_properties = (
-    jobs.update().where(jobs.c.id == sa.bindparam("job")).values(properties=sa.bindparam("kept"))
+_copies = Bulk(jobs, _COPY, _fill_in_if_bare)
+_states = Bulk(jobs, _STATE, _replace_if_newer)
+_failures = Bulk(failed_attempts, on_conflict=skip_existing)
+# Its own body too: two jobs may share an id, and a replay is for the one that failed.
+_keep_letter = (
+    jobs.update()
+    .where(jobs.c.id == sa.bindparam("job"), jobs.c.state == str(State.FAILED))
+    .values(properties=sa.bindparam("kept"), body=sa.bindparam("letter"))
 )
 
 
-def record(connection: sa.Connection, records: Sequence[Record]) -> None:
+def record(turn: Turn, records: Sequence[Record]) -> None:
+    connection, now = turn.connection, turn.now
     copies: list[tuple[Any, ...]] = []
     states: list[tuple[Any, ...]] = []
     failures: list[tuple[Any, ...]] = []
     letters: list[dict[str, Any]] = []
-    outgoing: list[Outgoing] = []
-    now = time.time()
+    arrivals: list[Held] = []
+    events: list[Event] = []
     for r in records:
         if type(r) is Report:
-            states.append(_state_row(r.event, r.event.phase, r.worker, now))
-            if r.event.reason is not None and r.event.finished_at is not None:
-                failures.append(_failure_row(r.event, r.worker))
+            events.append(e := r.event)
+            states.append(_state_row(e, e.phase, r.worker, now))
+            if e.reason is not None and e.finished_at is not None and e.state in _UNHAPPY:
+                failures.append(_failure_row(e, r.worker))
         elif type(r) is Copy:
             copies.append(
                 (r.id, "queued", r.task, r.queue, r.priority, 1, 1, 0, r.submitted_at, r.body)
             )
         elif type(r) is DeadLetter:
+            events.append(r.event)
             states.append(_state_row(r.event, PHASE_DEAD_LETTER, None, now))
-            letters.append({"job": r.event.id, "kept": r.properties})
-        elif type(r) is Outgoing:
-            outgoing.append(r)
+            letters.append({"job": r.event.id, "kept": r.properties, "letter": r.body})
+        elif type(r) is Held:
+            arrivals.append(copy.copy(r))  # The transaction may be tried again.
+        elif type(r) is Message:
+            turn.messages.append(r)
     _copies.run(connection, copies)
     _states.run(connection, states)
     _failures.run(connection, failures)
     if letters:
-        connection.execute(_keep_properties, letters)
-    outbox.add(connection, outgoing)
+        connection.execute(_keep_letter, letters)
+    if granted := [e for e in events if e.granted]:
+        limits.observe(turn, granted)
+    if arrivals:
+        admission.admit(turn, arrivals)
+    final = [e for e in events if e.state in FINAL_STATES]
+    turn.ended += [e.id for e in final]
+    turn.ended_jobs += [e.id for e in final if e.admitted]
 
 
 def _state_row(e: Event, phase: int, worker: str | None, now: float) -> tuple[Any, ...]:

@@ -19,6 +19,13 @@ metadata = MetaData()
 # Only SQLite's plain INTEGER counts by itself, and it has 64 bits.
 _SERIAL = BigInteger().with_variant(Integer(), "sqlite")
 
+
+def _index_where_set(name: str, where: str, *columns: str, unique: bool = False) -> Index:
+    """A plain job sets few of these columns, and so pays for few indexes."""
+    is_set = text(f'"{where}" IS NOT NULL')
+    return Index(name, *columns, unique=unique, sqlite_where=is_set, postgresql_where=is_set)
+
+
 facts = Table(
     "facts",
     metadata,
@@ -47,7 +54,21 @@ jobs = Table(
     Column("worker", Text),
     Column("reason", Text),
     Column("error_type", Text),
+    Column("key", Text),
+    Column("run_id", Text),
+    Column("step", Text),
+    Column("item", Integer),
+    Column("schedule", Text),
+    Column("tick", Double),
+    Column("run_at", Double),
+    Column("expires_at", Double),
+    # When the clock must look at it next, and the limit that it waits for.
+    Column("due_at", Double),
+    Column("blocked_on", Text),
+    # Whether what follows from its end is still to be done.
+    Column("is_open", Boolean),
     # Large values come last, where SQLite need not read past them.
+    Column("needs", LargeBinary),
     Column("progress", LargeBinary),
     Column("error", LargeBinary),
     Column("properties", LargeBinary),
@@ -55,11 +76,12 @@ jobs = Table(
     Column("body", LargeBinary),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_state", "state", "seq"),
-    Index(
-        *("jobs_by_end", "state", "finished_at"),
-        sqlite_where=text("finished_at IS NOT NULL"),
-        postgresql_where=text("finished_at IS NOT NULL"),
-    ),
+    _index_where_set("jobs_by_end", "finished_at", "state", "finished_at"),
+    _index_where_set("jobs_by_key", "key", "key", "task", unique=True),
+    _index_where_set("jobs_by_due", "due_at", "priority", "due_at"),
+    _index_where_set("jobs_by_limit", "blocked_on", "blocked_on", "priority", "seq"),
+    _index_where_set("jobs_by_run", "run_id", "run_id", "state", "step", "item"),
+    _index_where_set("jobs_by_schedule", "schedule", "schedule", "seq"),
 )
 
 failed_attempts = Table(
@@ -80,9 +102,111 @@ outbox = Table(
     "outbox",
     metadata,
     Column("seq", _SERIAL, primary_key=True),
+    Column("lease", Text, index=True),
+    Column("leased_until", Double, nullable=False),
     Column("exchange", Text, nullable=False),
     Column("routing_key", LargeBinary, nullable=False),
     Column("best_effort", Boolean, nullable=False),
     Column("properties", LargeBinary, nullable=False),
     Column("body", LargeBinary, nullable=False),
+)
+
+# Ids that a key made duplicates, and the `reply_to` of their publishers.
+aliases = Table(
+    "aliases",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("job_id", Text, nullable=False, index=True),
+)
+
+askers = Table(
+    "askers",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("address", LargeBinary, primary_key=True),
+)
+
+slots = Table(
+    "slots",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("generation", Integer, primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("key", Text, primary_key=True, index=True),
+    Column("period", Double),
+    Column("frees_at", Double),
+    _index_where_set("slots_by_time", "frees_at", "frees_at"),
+)
+
+# Cancels that a worker or a late submit must still hear of, and pauses.
+notices = Table(
+    "notices",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+    Column("is_on", Boolean, nullable=False),
+    Column("made_at", Double, nullable=False),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("seq", _SERIAL, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("key", Text),
+    Column("state", Text, nullable=False),
+    # What `state` becomes when no step is open.
+    Column("verdict", Text, nullable=False),
+    Column("open_steps", Integer, nullable=False),
+    Column("generation", Integer, nullable=False),
+    Column("schedule", Text),
+    Column("tick", Double),
+    Column("submitted_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("meta", LargeBinary, nullable=False),
+    Column("params", LargeBinary, nullable=False),
+    Index("runs_by_id", "id", unique=True),
+    _index_where_set("runs_by_key", "key", "key", "name", unique=True),
+    _index_where_set("runs_by_end", "finished_at", "state", "finished_at"),
+)
+
+# A step's state and result are those of its row in `jobs`.
+steps = Table(
+    "steps",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("position", Integer, nullable=False),
+    Column("level", Integer, nullable=False),
+    Column("runs_when", Text, nullable=False),
+    # Null once the step is started or skipped.
+    Column("open_parents", Integer),
+    Column("saw_failure", Boolean, nullable=False),
+    Column("open_items", Integer, nullable=False),
+    Column("children", LargeBinary, nullable=False),
+    Column("parents", LargeBinary, nullable=False),
+    Column("spec", LargeBinary, nullable=False),
+    Index("steps_in_order", "run_id", "position"),
+)
+
+schedules = Table(
+    "schedules",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("app", Text),
+    Column("paused", Boolean, nullable=False),
+    Column("next_at", Double, index=True),
+    Column("last_tick", Double),
+    Column("spec", LargeBinary, nullable=False),
+)
+
+# The unfinished ticks of schedules that care about overlap.
+ticks = Table(
+    "ticks",
+    metadata,
+    Column("schedule", Text, primary_key=True),
+    Column("tick", Double, primary_key=True),
+    Column("is_started", Boolean, nullable=False),
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -18,7 +19,15 @@ class CurrentJob(msgspec.Struct):
     """1 at first, and one more with each retry."""
     max_retries: int
     meta: dict[str, Any]
+    tick: datetime | None
+    """The time of the schedule's tick that made this job or its run."""
     _report: Callable[[Progress], None]
+    _is_cancelled: Callable[[], bool]
+
+    @property
+    def cancelled(self) -> bool:
+        """For a thread, which nothing can stop. Once it sees true, the job ends as cancelled."""
+        return self._is_cancelled()
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Shows in the job's status. Call it as often as you like: the latest call counts."""

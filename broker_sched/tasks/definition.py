@@ -3,14 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from broker_sched.model import codec
-from broker_sched.model.errors import ConfigError, InvalidJob
+from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import Job, read_job
+from broker_sched.model.limits import Limit, Need, needs
 from broker_sched.model.retry import Retry
 from broker_sched.tasks.signature import Signature, untyped
 
@@ -28,6 +29,7 @@ class TaskDefinition:
     timeout: float | None
     executor: str | None
     executor_options: Mapping[str, Any]
+    limits: Sequence[Limit]
 
     def __post_init__(self) -> None:
         self.is_async = inspect.iscoroutinefunction(self.function)
@@ -45,6 +47,9 @@ class TaskDefinition:
         if self.executor == (THREAD if self.is_async else ASYNCIO):
             kind = "an `async def`" if self.is_async else "a plain `def`"
             raise self._error(f"the {self.executor} executor cannot run {kind}")
+        self.limits = [self.limits] if isinstance(self.limits, Limit) else list(self.limits)
+        for limit in self.limits:
+            self._check_limit(limit)
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -54,6 +59,29 @@ class TaskDefinition:
     def executor_for(self, timeout: float | None) -> str:
         # Nothing can stop a thread, so a timeout needs a process.
         return PROCESS if timeout and self.executor == THREAD else str(self.executor)
+
+    def needs(self, job: Job) -> list[Need]:
+        """The slots that each attempt at this job must hold."""
+        found = (
+            need
+            for limit in self.limits
+            for need in needs(
+                limit, limit.per and self.signature.value_of(limit.per, job.args, job.kwargs)
+            )
+        )
+        return list({need.key: need for need in found}.values())
+
+    def _check_limit(self, limit: Limit) -> None:
+        if not isinstance(limit, Limit):
+            raise self._error(f'a limit is like Limit("stripe", rate="10/s"), not {limit!r}')
+        if limit.per is not None and self.function is not None:
+            parameters = inspect.signature(self.function).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            if limit.per not in parameters and not takes_any:
+                hint = nearest(limit.per, parameters)
+                raise self._error(
+                    f"limit {limit.name!r} is per {limit.per!r}, which is no parameter{hint}"
+                )
 
     def _error(self, cause: str) -> ConfigError:
         return ConfigError(f"task {self.name!r}: {cause}")

@@ -16,7 +16,7 @@ from broker_sched.model.states import Reason
 from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.signature import Arguments
-from broker_sched.tasks.values import Misfit
+from broker_sched.tasks.values import Misfit, read_back
 
 _NO_RESULT = Outcome(msgspec.Raw(b"null"))
 
@@ -107,6 +107,8 @@ def _returned(execution: Execution, value: Any) -> Outcome:
     try:
         result = execution._task.signature.result.dump(value)
         codec.check_limits(result, "result", execution._max_result_size)
+        if value is not None and type(value) is not str:
+            read_back(result)  # pydantic writes some numbers that nobody could read.
     except InvalidJob as error:
         return failure(Reason.INVALID_RESULT, str(error))
     except Misfit as misfit:
@@ -118,9 +120,13 @@ def _raised(execution: Execution, error: BaseException) -> Outcome:
     if error is execution._refusal:  # Not one that the task got from a submit of its own.
         return failure(Reason.INVALID_ARGUMENTS, str(error))
     _hide_our_frames(error)
-    if isinstance(error, RetryLater):
-        return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=error.after)
-    hopeless = isinstance(error, execution._task.retry.give_up_on)
+    hopeless = False
+    # Whatever an exception's class overrides, its job needs an outcome and its slot must free.
+    with contextlib.suppress(Exception):
+        if isinstance(error, RetryLater):
+            after = RetryLater(error.after).after
+            return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=after)
+        hopeless = isinstance(error, execution._task.retry.give_up_on)
     return Outcome(
         reason=Reason.NOT_RETRYABLE if hopeless else Reason.EXCEPTION, error=describe(error)
     )

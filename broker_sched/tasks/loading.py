@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from broker_sched.model.control import SyncSchedules
 from broker_sched.model.errors import BrokerSchedError, ConfigError, nearest
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import MAIN_IN_CHILD
@@ -25,6 +26,7 @@ _LOADING = ContextVar("broker_sched.loading", default=False)
 class BaseApp:
     """An `App`, as the layers below it see one."""
 
+    name: str | None
     _registry: "Registry"
 
     @property
@@ -68,6 +70,13 @@ def load(locator: Locator) -> BaseApp:
         )
     app._registry.load()
     return app
+
+
+def declared(app: BaseApp) -> SyncSchedules:
+    """An app with no name goes by its module, or two would remove each other's schedules."""
+    locator = None if app.name else locate(app)
+    name = app.name or (locator.module if locator else "app")
+    return SyncSchedules(name, list(app._registry.schedules.values()))
 
 
 def is_loading() -> bool:

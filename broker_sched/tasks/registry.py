@@ -8,6 +8,8 @@ from typing import Any
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.model.limits import Limit, needs
+from broker_sched.model.schedule import Schedule
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.loading import importing
 
@@ -20,7 +22,9 @@ RunCoroutine = Callable[[Coroutine[Any, Any, Any]], Any]
 class Registry:
     def __init__(self, include: Sequence[str], plugins: Sequence[object]) -> None:
         self.tasks: dict[str, TaskDefinition] = {}
+        self.schedules: dict[str, Schedule] = {}
         self.plugins = plugins
+        self._limits: dict[str, Limit] = {}
         self.start_hooks: list[Hook] = []
         self.stop_hooks: list[Hook] = []
         self._include = [include] if isinstance(include, str) else include
@@ -30,6 +34,10 @@ class Registry:
             raise ConfigError(
                 f"two tasks are named {task.name!r}: {_place(first)} and {_place(task)}"
             )
+        for limit in task.limits:
+            other = self._limits.setdefault(limit.name, limit)
+            if needs(limit, None) != needs(other, None):
+                raise ConfigError(f"two limits named {limit.name!r} differ: {other} and {limit}")
         self.tasks[task.name] = task
 
     def queues(self) -> list[str]:

@@ -38,6 +38,18 @@ class Signature:
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         return self._convert(Shape.to_data, args, kwargs)
 
+    def value_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A parameter's value as JSON data, without running any validator."""
+        if name in kwargs or name not in self._signature.parameters:
+            return kwargs.get(name)
+        position, parameter = list(self._shapes).index(name), self._signature.parameters[name]
+        if position < len(args) and parameter.kind is not _Parameter.KEYWORD_ONLY:
+            return args[position]
+        try:
+            return ANY.to_data(parameter.default)
+        except Misfit:  # It has no default, so the job will be refused.
+            return None
+
     def _convert(
         self, convert: Callable[[Shape, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Arguments:

@@ -29,7 +29,7 @@ class Shape:
         if self._is_any or type(data) in self._as_is:
             return data
         try:
-            return self._adapter.validate_json(codec.encode([data]))[0]
+            return self._adapter.validate_json(codec.encode([data]), by_alias=True, by_name=True)[0]
         except ValidationError as error:
             raise _misfit(error) from None
 
@@ -38,9 +38,10 @@ class Shape:
             if type(value) in self._as_is:
                 return codec.encode(value)
             values = [value] if self._is_any else self._adapter.validate_python([value])
-            data = self._adapter.dump_json(values, by_alias=True, round_trip=True)
+            # By name: an alias for writing may not be one for reading, and the field would be lost.
+            data = self._adapter.dump_json(values, by_alias=False, round_trip=True)
             if _HIDDEN in data:  # pydantic writes stars for a secret, and the task needs the value.
-                plain = self._adapter.dump_python(values, by_alias=True, round_trip=True)
+                plain = self._adapter.dump_python(values, by_alias=False, round_trip=True)
                 data = ANY._adapter.dump_json(_revealed(plain))
         except ValidationError as error:
             raise _misfit(error) from None
@@ -50,10 +51,14 @@ class Shape:
 
     def to_data(self, value: Any) -> Any:
         """What `dump` writes, as decoded JSON."""
-        try:
-            return codec.decode(self.dump(value))
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise Misfit(f"it cannot be written as JSON ({error})") from None
+        return read_back(self.dump(value))
+
+
+def read_back(data: bytes) -> Any:
+    try:
+        return codec.decode(data)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Misfit(f"it cannot be written as JSON ({error})") from None
 
 
 ANY = Shape(Any)

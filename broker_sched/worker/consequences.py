@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from broker_sched.amqp import ladder
 from broker_sched.amqp.forwarding import forwarded
 from broker_sched.amqp.topology import Names
-from broker_sched.model import codec
+from broker_sched.model import codec, limits
 from broker_sched.model.events import Event, reply_body
+from broker_sched.model.limits import Need
 from broker_sched.model.marks import Marks
 from broker_sched.model.message import Message, reply
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.retry import backoff
 from broker_sched.model.states import RETRIED_REASONS, Reason, State
 from broker_sched.worker.crashes import ISOLATED
-from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.delivery import CANCELLED, Delivery
 
 log = logging.getLogger("broker_sched.jobs")
 
@@ -32,6 +33,12 @@ class Rules:
         self._unknown_ms = int(unknown_task_timeout * 1000)
 
     def ended(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
+        if outcome is CANCELLED or outcome.reason is Reason.EXPIRED:
+            delivery.started_at = None  # It got a slot at most.
+        if delivery.is_cancelled and (outcome.reason is not None or delivery.saw_cancel):
+            return self._drop(delivery, State.CANCELLED, CANCELLED, now)
+        if outcome.reason is Reason.EXPIRED:
+            return self._drop(delivery, State.EXPIRED, outcome, now)
         if outcome.reason is None:
             return self._succeed(delivery, outcome, now)
         if outcome.reason is Reason.UNKNOWN_TASK and delivery.marks.unknown_ms < self._unknown_ms:
@@ -53,6 +60,22 @@ class Rules:
         properties = forwarded(delivery.properties, marks.headers())
         return event, [Message(self._names.route, delivery.queue, delivery.body, properties)]
 
+    def passed_on(self, delivery: Delivery, needs: list[Need]) -> Consequences:
+        """To the tracker, which sends it back when it may run."""
+        headers = delivery.marks.headers()
+        if needs:
+            headers[limits.HEADER] = codec.encode(needs).decode()
+        message = _carry_on(delivery, self._names.admit, headers)
+        if delivery.task and delivery.properties.priority is None:
+            message.properties["priority"] = delivery.task.priority
+        return None, [message]
+
+    def _drop(self, delivery: Delivery, state: State, outcome: Outcome, now: float) -> Consequences:
+        event = _failure_event(delivery, state, outcome)
+        event.finished_at = now
+        _log(logging.INFO, event, "dropped" if event.started_at is None else "stopped")
+        return event, _replies(delivery, event)
+
     def _succeed(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
         event = _event(delivery, State.SUCCEEDED)
         event.finished_at, event.result = now, outcome.result
@@ -69,7 +92,9 @@ class Rules:
         event.finished_at, event.retry_at = now, now + delay
         _log(logging.WARNING, event, f"retry in {delay:.1f} s")
         suspect = min(marks.suspect, ISOLATED) if outcome.reason is Reason.CRASHED else 0
-        following = Marks(marks.generation, marks.attempt + 1, suspect=suspect)
+        following = replace(
+            marks, attempt=marks.attempt + 1, suspect=suspect, restarts=0, unknown_ms=0, granted=0
+        )
         return event, [self._delayed(delivery, following, delay)]
 
     def _await_newer_worker(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
@@ -117,6 +142,8 @@ def _event(delivery: Delivery, state: State) -> Event:
         started_at=delivery.started_at,
         progress=delivery.progress,
     )
+    if marks.admitted:
+        event.admitted, event.granted = True, bool(marks.granted)
     if delivery.is_anonymous and delivery.job is not None:
         event.job = msgspec.Raw(codec.without_bom(delivery.body))
         event.priority = delivery.properties.priority

@@ -9,13 +9,17 @@ from broker_sched.amqp.acks import Acks
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job, id_from_property, identify, new_id, read_job
 from broker_sched.model.marks import SUBMITTED, read_marks
-from broker_sched.model.outcome import Progress
+from broker_sched.model.outcome import Outcome, Progress, failure
+from broker_sched.model.states import Reason
+from broker_sched.model.times import epoch, moment
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
 
 if TYPE_CHECKING:
     from broker_sched.worker.runners import Runner
+
+CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
 
 
 class Delivery:
@@ -30,6 +34,10 @@ class Delivery:
     updates = 0
     """How many `running` events were sent."""
     is_settled = False
+    is_cancelled = False
+    saw_cancel = False
+    has_begun = False
+    expires_at: float | None = None
 
     def __init__(
         self,
@@ -55,10 +63,12 @@ class Delivery:
         try:
             job = self.job = read_job(self.body, max_size)
             self.task_name: str | None = job.task
+            if job.expires_at is not None:
+                self.expires_at = epoch(job.expires_at)
             given = job.id or id_from_property(self.properties.message_id)
         except InvalidJob as error:
             problem = error
-            given, self.task_name = identify(self.body, self.properties.message_id)
+            given, self.task_name, _ = identify(self.body, self.properties.message_id)
         self.is_anonymous = given is None
         self.id = given or new_id()
         return problem
@@ -72,7 +82,24 @@ class Delivery:
     @property
     def fingerprint(self) -> tuple[object, ...]:
         """Equal for a message and its redelivery."""
-        return self.id, self.marks, self.body, repr((self.properties.headers or {}).get(SUBMITTED))
+        asked = self.properties
+        submitted = repr((asked.headers or {}).get(SUBMITTED))
+        return (
+            self.body,
+            self.marks,
+            submitted,
+            asked.message_id,
+            asked.reply_to,
+            asked.correlation_id,
+        )
+
+    def veto(self) -> Outcome | None:
+        """Why it must not start after all."""
+        if self.is_cancelled:
+            return CANCELLED
+        if self.expires_at is not None and self.expires_at <= time.time():
+            return failure(Reason.EXPIRED, "it did not start before its expires_at")
+        return None
 
     def execution(self, max_result_size: int) -> Execution:
         job, task = self.job, self.task
@@ -80,9 +107,15 @@ class Delivery:
         assert task is not None
         current = CurrentJob(
             *(self.id, job.task, self.queue, self.marks.attempt, self.max_retries, job.meta or {}),
+            moment(self.marks.tick_ms / 1000) if self.marks.tick_ms else None,
             self._note,
+            self._ask_if_cancelled,
         )
         return Execution(task, job, current, max_result_size)
+
+    def _ask_if_cancelled(self) -> bool:
+        self.saw_cancel = self.is_cancelled
+        return self.saw_cancel
 
     def _note(self, progress: Progress) -> None:
         self.progress = progress

@@ -6,6 +6,7 @@ again. What the old consumer delivered stays valid, and comes on top of the new 
 
 import asyncio
 import functools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,10 @@ import pika
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.connection import Channel
 from broker_sched.worker.delivery import Delivery
-from broker_sched.worker.pace import SLOW, Pace
+from broker_sched.worker.pace import MOST_EXTRA, SLOW, Pace
 from broker_sched.worker.slots import Slots
+
+log = logging.getLogger("broker_sched.worker")
 
 _LONGEST_WAIT = 1.0
 
@@ -37,6 +40,8 @@ class Intake:
         self.has_let_go = False
         self._channel = channel
         self._queues = {queue: queue_name(queue) for queue in queues}
+        self._paused: set[str] = set()
+        self._pause_is_new = False
         self._slots = slots
         self._pace = pace
         self._admit = admit
@@ -64,12 +69,22 @@ class Intake:
         else:
             self._hand_back(delivery)
 
+    def set_paused(self, queues: set[str]) -> None:
+        if (paused := queues & self._queues.keys()) != self._paused:
+            self._paused, self._pause_is_new = paused, True
+            self._slots.is_paused = True  # Until their jobs are handed back.
+            log.info("paused queues: %s", ", ".join(sorted(paused)) or "none")
+
     async def has_backlog(self) -> bool:
-        counts = [await self._channel.ready_count(name) for name in self._queues.values()]
+        counts = [await self._channel.ready_count(name) for name in self._active().values()]
         return any(counts) or bool(self.acks.unsettled)
 
     async def adjust(self) -> None:
         """Brings the consumers in line with the work. It runs every tick, never twice at once."""
+        while self._pause_is_new:
+            self._pause_is_new = False
+            await self._cancel()
+            await self._return([d for d in self._slots.waiting() if d.queue in self._paused])
         if self.is_draining:
             await self._let_go()
         elif self._solitary is not None and not self._solitary.is_settled:
@@ -87,10 +102,10 @@ class Intake:
         self._slots.reserves = len(self._queues) > 1 and not extra
         if self._prefetch > size + 2 * extra:
             await self._cancel()
-            # These would wait too long at the new pace, while more urgent jobs stay unseen.
-            await self._return(self._slots.waiting()[2 * extra :])
         await self._return(await self._overdue(now))
         held = len(self._slots)
+        if len(self.acks.unsettled) - held > 2 * MOST_EXTRA + size:
+            return  # The broker is not confirming, and each new consumer would fetch more.
         if extra:
             if self._prefetch < size + extra / 2 and held < size + extra:
                 await self._consume(size + extra)
@@ -137,6 +152,8 @@ class Intake:
             await self._return(self._slots.waiting())
             if len(self.acks.unsettled) == 1 and not self._slots:
                 await self._round_trip()
+                if self.is_draining:
+                    return
                 self._slots.release(self._slots.reserved())
                 self._slots.add(solitary)
                 self._unpause()
@@ -151,7 +168,7 @@ class Intake:
             self._unpause()
 
     def _unpause(self) -> None:
-        self._slots.is_paused = self.is_draining
+        self._slots.is_paused = self.is_draining or self._pause_is_new
         self._slots.fill()
 
     async def _consume(self, prefetch: int) -> None:
@@ -159,7 +176,7 @@ class Intake:
         several = len(self._queues) > 1
         if several:  # See each queue's best job before any starts.
             self._slots.is_paused = True
-        for queue, name in self._queues.items():
+        for queue, name in self._active().items():
             on_message = functools.partial(self._on_message, queue)
             self._consumers.append(await self._channel.consume(name, on_message, prefetch))
         self._prefetch = prefetch
@@ -173,6 +190,9 @@ class Intake:
 
     async def _round_trip(self) -> None:
         await self._channel.ready_count(next(iter(self._queues.values())))
+
+    def _active(self) -> dict[str, str]:
+        return {queue: name for queue, name in self._queues.items() if queue not in self._paused}
 
     def _held_by_old(self) -> int:
         held = self._slots.running() + self._slots.waiting()

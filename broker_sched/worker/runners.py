@@ -32,6 +32,9 @@ class Runner(Protocol):
     def start(self, delivery: Delivery) -> None:
         """Called from any thread. The runner calls `Slots.finish` in the end."""
 
+    def cancel(self, delivery: Delivery) -> None:
+        """Interrupts the job, if that can be done."""
+
 
 class _ThreadRunner:
     def __init__(self, executor: ThreadExecutor, slots: Slots, max_result_size: int) -> None:
@@ -42,9 +45,14 @@ class _ThreadRunner:
     def start(self, delivery: Delivery) -> None:
         self._executor.hand_over(functools.partial(self._run, delivery))
 
+    def cancel(self, delivery: Delivery) -> None:
+        pass
+
     def _run(self, delivery: Delivery | None) -> None:
         while delivery is not None:
-            outcome = self._executor.run_here(delivery.execution(self._max_result_size))
+            outcome = delivery.veto() or self._executor.run_here(
+                delivery.execution(self._max_result_size)
+            )
             delivery = self._slots.finish(delivery, outcome)
 
 
@@ -58,6 +66,14 @@ class _LoopRunner:
 
     def start(self, delivery: Delivery) -> None:
         self.thread.loop.call_soon_threadsafe(self._spawn, delivery)
+
+    def cancel(self, delivery: Delivery) -> None:
+        self.thread.loop.call_soon_threadsafe(self._cancel, delivery)
+
+    def _cancel(self, delivery: Delivery) -> None:
+        # A task that is cancelled before its first step would never free its slot; `veto` stops it.
+        if delivery in self._tasks and delivery.has_begun:
+            self._tasks[delivery].cancel()
 
     async def interrupt(self) -> None:
         await asyncio.sleep(0)  # A task that is cancelled before its first step leaves a warning.
@@ -73,7 +89,10 @@ class _LoopRunner:
 
     async def _run(self, delivery: Delivery) -> None:
         execution = delivery.execution(self._max_result_size)
-        outcome = await run_async(execution, self._run_execution, delivery.timeout)
+        delivery.has_begun = True
+        outcome = delivery.veto() or await run_async(
+            execution, self._run_execution, delivery.timeout
+        )
         del self._tasks[delivery]
         if following := self._slots.finish(delivery, outcome):
             self._spawn(following)

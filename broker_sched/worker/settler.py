@@ -18,6 +18,7 @@ from broker_sched.worker.consequences import Consequences
 from broker_sched.worker.delivery import Delivery
 
 _BATCH_BYTES = 512 * 1024
+_MOST_FLIGHTS = 100
 
 
 class Settler:
@@ -33,8 +34,8 @@ class Settler:
         self._begin_batch()
 
     @property
-    def is_idle(self) -> bool:
-        return not (self._flights or self._is_due)
+    def is_backed_up(self) -> bool:
+        return len(self._flights) > _MOST_FLIGHTS
 
     def settle(self, delivery: Delivery, consequences: Consequences) -> None:
         event, messages = consequences

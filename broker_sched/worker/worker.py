@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from collections.abc import Sequence
 
 from broker_sched.amqp import faults
@@ -17,14 +18,16 @@ from broker_sched.amqp.wire import Wire
 from broker_sched.hooks import WorkerInfo
 from broker_sched.loops import first_of, wait_for
 from broker_sched.model.errors import nearest
+from broker_sched.model.job import needs_admission
 from broker_sched.model.outcome import Outcome, failure
 from broker_sched.model.states import Reason
 from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker import consequences, crashes
-from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.delivery import CANCELLED, Delivery
 from broker_sched.worker.intake import Intake
+from broker_sched.worker.notices import Follower
 from broker_sched.worker.pace import Pace
 from broker_sched.worker.runners import Runners
 from broker_sched.worker.settler import Settler
@@ -61,14 +64,15 @@ class Worker:
             settings, name, lambda url: Wire.open(url, name, self._declare), patient=True
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
-        self._settler = Settler(
-            self._publisher, self._names.events, self._name, self._nudge_if_tight
-        )
+        self._settler = Settler(self._publisher, self._names.events, self._name, self._on_ack)
         self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
         self._redeliveries = crashes.Redeliveries()
         self._pace = Pace()
+        self._notices = Follower(self._names.notices, self._heed_notices)
         self._intake: Intake | None = None
         self._is_draining = False
+        self.acks = 0
+        """How often it has acknowledged something."""
         self._nudge = asyncio.Event()
 
     # The life of a job
@@ -81,29 +85,50 @@ class Worker:
             self._redeliveries.streak = 0
         elif self._redeliveries.adopt(delivery):
             return
-        elif problem is None and self._redeliveries.suspects(delivery):
-            intake.hold_until_settled(delivery)
-            self._hand_back(delivery, suspected=True)
-            return
-        job, suspect = delivery.job, delivery.marks.suspect
+        job, marks = delivery.job, delivery.marks
         if problem is not None or job is None:
             assert problem is not None
             self._refuse(delivery, problem.reason, str(problem))
-        elif (task := self._registry.tasks.get(job.task)) is None:
+            return
+        task = delivery.task = self._registry.tasks.get(job.task)
+        delivery.is_cancelled = self._notices.has_cancelled(delivery)
+        needs = task.needs(job) if task and task.limits and not marks.granted else []
+        if needs_admission(job) and not marks.admitted:
+            self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
+        elif veto := delivery.veto():
+            self._settle(delivery, veto, delivery.picked_at)
+        elif needs:
+            self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
+        elif redelivered and self._redeliveries.suspects(delivery):
+            intake.hold_until_settled(delivery)
+            self._hand_back(delivery, suspected=True)
+        elif task is None:
             hint = nearest(job.task, self._registry.tasks)
             self._refuse(delivery, Reason.UNKNOWN_TASK, f"no task is named {job.task!r}{hint}")
-        elif suspect >= crashes.GUILTY:
-            self._refuse(delivery, Reason.CRASHED, f"{suspect} workers died while they held it")
+        elif marks.suspect >= crashes.GUILTY:
+            self._refuse(
+                delivery, Reason.CRASHED, f"{marks.suspect} workers died while they held it"
+            )
         else:
-            delivery.task = task
             delivery.timeout = job.timeout or task.timeout
             delivery.runner = self._runners.pick(
-                task.executor_for(delivery.timeout), isolate=suspect >= crashes.ISOLATED
+                task.executor_for(delivery.timeout), isolate=marks.suspect >= crashes.ISOLATED
             )
-            if suspect >= crashes.SOLITARY:
+            if marks.suspect >= crashes.SOLITARY:
                 intake.run_alone(delivery)
             else:
                 self._slots.add(delivery)
+
+    def _heed_notices(self) -> None:
+        for delivery in self._slots.waiting() + self._slots.running():
+            if not delivery.is_cancelled and self._notices.has_cancelled(delivery):
+                delivery.is_cancelled = True
+                delivery.runner.cancel(delivery)
+        for delivery in self._slots.withdraw(lambda waiting: waiting.is_cancelled):
+            self._settle(delivery, CANCELLED, time.time())
+        if self._intake is not None:
+            self._intake.set_paused(self._notices.paused)
+        self._nudge.set()
 
     def _collect(self) -> None:
         finished = self._slots.collect()
@@ -114,6 +139,10 @@ class Worker:
             self._settle(delivery, outcome, finished_at)
         self._settler.flush()
         self._pace.observe(len(finished), seconds, size)
+        self._nudge_if_tight()
+
+    def _on_ack(self) -> None:
+        self.acks += 1
         self._nudge_if_tight()
 
     def _nudge_if_tight(self) -> None:
@@ -131,8 +160,8 @@ class Worker:
 
     def _report_running(self) -> None:
         """Once a tick, so that a job which ends sooner needs one event and not two."""
-        if not self._settler.is_idle and self._publisher.link.current is None:
-            return  # Progress must not pile up while the broker is away.
+        if self._settler.is_backed_up:
+            return  # Progress must not pile up while the broker is away or blocks.
         for delivery in self._slots.running():
             is_news = not delivery.updates or delivery.progress is not delivery.reported
             # A job with no id would get another one after a crash, and leave this row running.
@@ -148,6 +177,8 @@ class Worker:
         await self._link.get_within(self._settings.connect_timeout)
         await self._publisher.link.get_within(self._settings.connect_timeout)
         await self._runners.start()
+        for queue in set(self._queues) - set(known := self._registry.queues()):
+            log.warning("no task names queue %r%s", queue, nearest(queue, known))
         log.info(
             "worker %s is ready: %d tasks, %d slots, queues %s",
             *(self._name, len(self._registry.tasks), self._slots.size, ", ".join(self._queues)),
@@ -156,15 +187,19 @@ class Worker:
     async def work(self) -> None:
         """Consumes, across lost connections, until it is cancelled."""
         while True:
-            channel = (await self._link.get()).channel
+            wire = await self._link.get()
+            channel = wire.channel
             intake = self._intake = Intake(
                 *(channel, self._queues, self._names.queue, self._slots, self._pace),
                 *(self._admit, self._hand_back),
             )
             intake.is_draining = self._is_draining
             try:
+                stream = await wire.connection.channel()
+                await self._notices.follow(stream, self._publisher)
                 while True:
                     channel.check_open()
+                    stream.check_open()
                     self._nudge.clear()
                     await intake.adjust()
                     self._report_running()
@@ -180,11 +215,13 @@ class Worker:
 
     async def until_idle(self) -> None:
         """Returns once the queues are empty and no job is under way."""
-        while True:
-            with contextlib.suppress(Lost):
-                if self._intake is not None and not await self._intake.has_backlog():
-                    return
+        while not await self.is_idle():
             await asyncio.sleep(_TICK)
+
+    async def is_idle(self) -> bool:
+        with contextlib.suppress(Lost):
+            return self._intake is not None and not await self._intake.has_backlog()
+        return False
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Lets running jobs finish and hands back the rest. `work` must still be running."""
@@ -193,12 +230,12 @@ class Worker:
             self._intake.is_draining = True
         self._nudge.set()
         if running := len(self._slots.running()):
-            log.info("draining: %d running jobs have %g s to finish", running, grace)
+            log.info("draining for up to %g s; jobs running: %d", grace, running)
         await first_of(self._until_none_runs(), wait_for(hurry, grace))
         abandoned = self._slots.abandon()
         self._collect()
         if abandoned:
-            log.warning("handing back %d unfinished jobs; no retry is spent", len(abandoned))
+            log.warning("unfinished jobs handed back, with no retry spent: %d", len(abandoned))
             await self._runners.interrupt()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._until_let_go(), self._settings.submit_timeout)

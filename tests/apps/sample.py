@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from broker_sched import App, Retry, current_job
+from broker_sched import App, Limit, Retry, RetryLater, current_job
 
 app = App()
 LAB = Path(os.environ["LAB"])
@@ -22,7 +22,9 @@ resources = {}
 
 def note(kind, label=None):
     with (LAB / "ledger").open("a") as ledger:
-        ledger.write(json.dumps({"kind": kind, "label": label, "pid": os.getpid()}) + "\n")
+        ledger.write(
+            json.dumps({"kind": kind, "label": label, "pid": os.getpid(), "at": time.time()}) + "\n"
+        )
 
 
 @app.on_worker_start
@@ -181,6 +183,10 @@ def odd(kind):
         raise asyncio.CancelledError
     if kind == "surrogate":
         raise ValueError("\ud800\x00")
+    if kind == "retry":
+        raise RetryLater.__new__(RetryLater)
+    if kind == "number":
+        return [10**5000]
     cycle = []
     cycle.append(cycle)
     return {"object": object(), "cycle": cycle, "huge": "x" * 2**21, "text": "\ud800"}[kind]
@@ -189,3 +195,44 @@ def odd(kind):
 @app.task(name="odd.async", retry=ONCE)
 async def odd_async(kind):
     return odd(kind)
+
+
+@app.task(name="polite")
+def polite(label):
+    note("start", label)
+    while not current_job().cancelled:
+        time.sleep(0.01)
+
+
+@app.task(name="tick")
+def tick():
+    note("start", current_job().tick.timestamp())
+
+
+@app.task(name="identity")
+def identity(value):
+    return value
+
+
+@app.task(name="invert", retry=ONCE)
+def invert(number, gate=None):
+    note("start", number)
+    return "mended" if not number and (LAB / f"gate-{gate}").exists() else 1 / number
+
+
+@app.task(name="rated", limits=[Limit("api", rate="10/s")], retry=QUICKLY)
+def rated(label, times=0):
+    return fail(label, times)
+
+
+@app.task(name="exclusive", limits=[Limit("customer", concurrency=1, per="customer")])
+def exclusive(label, customer="a", gate="open"):
+    return gated(label, gate)
+
+
+@app.task(
+    name="both",
+    limits=[Limit("pool", concurrency=2), Limit("customer", concurrency=1, per="customer")],
+)
+def both(label, customer):
+    return sleep(label, 0.02)

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from broker_sched import AsyncClient, AsyncJobHandle
+from broker_sched import AsyncClient, AsyncJobHandle, AsyncRunHandle
 from broker_sched.loops import LoopThread
 
 
@@ -24,7 +24,11 @@ class _Awaited:
             value = self._thread.run(value)
         if isinstance(value, list):
             return [self._wrap(item) for item in value]
-        return _Awaited(value, self._thread) if isinstance(value, AsyncJobHandle) else value
+        return (
+            _Awaited(value, self._thread)
+            if isinstance(value, AsyncJobHandle | AsyncRunHandle)
+            else value
+        )
 
 
 def _blocking(lab, **settings):

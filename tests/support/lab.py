@@ -18,6 +18,7 @@ import pytest
 from broker_sched import App, Client
 from broker_sched.amqp.topology import Names
 from broker_sched.local.scratch import new_namespace, remove_namespace
+from broker_sched.model.states import FINAL_STATES
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "broker_sched"]
@@ -106,7 +107,7 @@ class Lab(contextlib.ExitStack):
         return {
             **os.environ,
             **{f"BROKER_SCHED_{name.upper()}": str(value) for name, value in given.items()},
-            "PYTHONPATH": str(ROOT / "tests/apps"),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/apps"), str(ROOT)]),
             "PYTHONDONTWRITEBYTECODE": "1",
             "LAB": str(self.folder),
         }
@@ -208,6 +209,6 @@ class Lab(contextlib.ExitStack):
 
         def final():
             status = self.client.request("jobs.get", params)
-            return status["state"] in ("succeeded", "failed", "expired") and status
+            return status["state"] in FINAL_STATES and status
 
         return until(final, 90)

@@ -8,7 +8,9 @@ import msgspec
 from broker_sched.model.control import OPERATIONS, Request, Response
 from broker_sched.model.events import Event, Reply
 from broker_sched.model.job import Job
+from broker_sched.model.schedule import Schedule
 from broker_sched.model.status import JobStatus
+from broker_sched.model.workflow import WorkflowData
 from tests.support.lab import ROOT
 
 FOLDER = ROOT / "docs/schemas"
@@ -36,7 +38,9 @@ def generated():
         "job": Job,
         "reply": Reply,
         "events": msgspec.defstruct("Events", batch),
-        "request": Request,
+        "request": _plain(Request),
+        "workflow": WorkflowData,
+        "schedule": Schedule,
         "response": _plain(Response),
         "job-status": JobStatus,
     }

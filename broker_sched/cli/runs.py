@@ -1,0 +1,138 @@
+"""`broker-sched runs`."""
+
+import sys
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from broker_sched.cli import options
+
+if TYPE_CHECKING:
+    from broker_sched.client.blocking import Client
+
+_MOST_SHOWN = 200
+_wait = click.option(
+    "-w", "--wait", is_flag=True, help="Show progress; exit with 1 unless it succeeds."
+)
+_run_id = click.argument("run_id", metavar="ID")
+
+
+@click.group()
+def runs() -> None:
+    """Start, inspect, cancel and resume runs of workflows."""
+
+
+@runs.command()
+@click.argument("file", type=click.File("rb"))
+@click.option("--param", "pairs", multiple=True, metavar="NAME=VALUE", help="JSON, or else text.")
+@click.option("--id", help="The run's id; a new UUID by default.")
+@click.option("--key", help="A second run of this workflow with this key leads to the first.")
+@_wait
+@options.as_json
+def submit(
+    file: IO[bytes], pairs: tuple[str, ...], wait: bool, as_json: bool, **fields: Any
+) -> None:
+    """Start the workflow in a JSON or YAML FILE, and print the run's id."""
+    import msgspec
+
+    from broker_sched.cli import files, output
+    from broker_sched.model.workflow import read_workflow
+
+    workflow = msgspec.to_builtins(read_workflow(files.as_json(file)))
+    client = options.connect()
+    run = client.submit_run(workflow, dict(map(options.pair, pairs)), **fields)
+    if wait:
+        _follow(client, run.id, as_json)
+    else:
+        output.print_json({"id": run.id}) if as_json else output.say(run.id)
+
+
+@runs.command("list")
+@click.option("--name", help="Only runs of this workflow.")
+@options.state
+@click.option("--schedule", help="Only runs that this schedule started.")
+@options.paging
+def list_(limit: int, as_json: bool, **wanted: Any) -> None:
+    """List runs, newest first."""
+    from broker_sched.cli import output, run_views
+
+    params = options.given(wanted)
+    output.listing(
+        options.connect(), "runs.list", params, limit, as_json, run_views.show_runs, "runs"
+    )
+
+
+@runs.command()
+@_run_id
+@click.option("--mermaid", is_flag=True, help="Print the graph as a Mermaid flowchart.")
+@options.as_json
+def show(run_id: str, mermaid: bool, as_json: bool) -> None:
+    """Show a run's steps, level by level."""
+    from broker_sched.cli import output, run_views
+
+    run = _whole(options.connect(), run_id, results=not mermaid)
+    if mermaid:
+        click.echo(run_views.mermaid(run))
+    else:
+        (output.print_json if as_json else run_views.show_run)(run)
+
+
+@runs.command()
+@_run_id
+@options.as_json
+def cancel(run_id: str, as_json: bool) -> None:
+    """Cancel all that a run has not finished."""
+    from broker_sched.cli import output
+
+    output.cancelled(options.connect().request("runs.cancel", {"id": run_id}), as_json)
+
+
+@runs.command()
+@_run_id
+@_wait
+@options.as_json
+def resume(run_id: str, wait: bool, as_json: bool) -> None:
+    """Repeat the steps that did not succeed."""
+    from broker_sched.cli import output
+
+    client = options.connect()
+    run = client.request("runs.resume", {"id": run_id}, timeout=options.BULK_TIMEOUT)
+    if wait:
+        _follow(client, run_id, as_json)
+    else:
+        output.print_json(run) if as_json else output.say(f"Run {run_id} is {run['state']}.")
+
+
+def _whole(client: "Client", run_id: str, *, results: bool) -> dict[str, Any]:
+    import msgspec
+
+    from broker_sched.client.runs import whole_status
+
+    status = client._run(lambda session: whole_status(session, run_id, results=results))
+    return dict(msgspec.to_builtins(status))
+
+
+def _follow(client: "Client", run_id: str, as_json: bool) -> None:
+    from broker_sched.cli import output, run_views
+    from broker_sched.model.errors import BrokerUnavailable, ServerUnavailable
+
+    output.say(f"Waiting for run {run_id}; it goes on if you stop waiting.", err=True)
+    shown = None
+    run: dict[str, Any] = {"finished_at": None}
+    while run["finished_at"] is None:
+        try:
+            run = client.request("runs.get", {"id": run_id, "wait": 0.25, "limit": _MOST_SHOWN})
+            busy = [s["name"] for s in run["steps"] if s["state"] in ("running", "retrying")]
+            line = output.counts(run["counts"]) + (f" ({', '.join(busy[:8])})" if busy else "")
+        except (BrokerUnavailable, ServerUnavailable) as error:
+            line = str(error)
+        if line != shown:
+            output.say(shown := line, err=True)
+    whole = _whole(client, run_id, results=True)
+    if as_json:
+        output.print_json(whole)
+    else:
+        unhappy = [step for step in whole["steps"] if step["state"] == "failed"]
+        is_long = len(whole["steps"]) > _MOST_SHOWN
+        run_views.show_run(whole | {"steps": unhappy[:_MOST_SHOWN]} if is_long else whole)
+    sys.exit(0 if whole["state"] == "succeeded" else 1)

@@ -1,0 +1,135 @@
+"""A run of a workflow, as its submitter holds it."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from broker_sched.client.handles import AsyncJobHandle, Awaits, Blocks, JobHandle
+from broker_sched.client.session import Session
+from broker_sched.model import workflow
+from broker_sched.model.control import CancelOutcome
+from broker_sched.model.errors import (
+    BrokerUnavailable,
+    InvalidJob,
+    RequestFailed,
+    ResultTimeout,
+    RunFailed,
+    ServerUnavailable,
+)
+from broker_sched.model.job import new_id
+from broker_sched.model.states import State
+from broker_sched.model.status import RunStatus
+from broker_sched.tasks.values import ANY, Misfit
+
+
+class _Built(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+WorkflowLike = _Built | Mapping[str, Any]
+
+
+def run_request(
+    given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any
+) -> tuple[bytes, float]:
+    """A checked `runs.submit`, and the seconds that its size adds to the timeout."""
+    data = dict(given) if isinstance(given, Mapping) else given.to_dict()
+    data |= {name: value for name, value in fields.items() if value is not None}
+    if params:
+        data["params"] = {**data.get("params", {}), **params}
+    try:
+        body = ANY.dump({"id": new_id()} | data)
+    except Misfit as misfit:
+        raise InvalidJob(f"the workflow is invalid: {misfit}") from None
+    checked = workflow.read_workflow(body)
+    workflow.check(checked)
+    return body, len(checked.steps) / 1000
+
+
+async def submit(session: Session, request: tuple[bytes, float]) -> str:
+    body, extra = request
+    return str((await session.request("runs.submit", body, extra_time=extra)).id)
+
+
+async def whole_status(session: Session, run_id: str, *, results: bool = False) -> RunStatus:
+    params = {"id": run_id, "results": results}
+    status: RunStatus = await session.request("runs.get", params)
+    while status.cursor is not None:
+        page = await session.request("runs.get", params | {"cursor": status.cursor})
+        status.steps += page.steps
+        status.cursor = page.cursor
+    return status
+
+
+async def _has_ended(session: Session, run_id: str) -> bool:
+    with contextlib.suppress(BrokerUnavailable, ServerUnavailable):
+        try:
+            status = await session.request("runs.get", {"id": run_id, "wait": 2, "limit": 0}, 5)
+            return bool(status.state.is_final)
+        except RequestFailed as error:
+            if error.code != "unavailable":
+                raise
+            await asyncio.sleep(1)
+    return False
+
+
+async def _result(session: Session, run_id: str, timeout: float | None) -> dict[str, Any]:
+    try:
+        async with asyncio.timeout(timeout):
+            while not await _has_ended(session, run_id):
+                pass
+    except TimeoutError:
+        raise ResultTimeout(f"run {run_id} did not finish within {timeout:g} s") from None
+    status = await whole_status(session, run_id, results=True)
+    if status.state is not State.SUCCEEDED:
+        failed = [step for step in status.steps if step.state is State.FAILED and step.error]
+        causes = [
+            f"step {s.name!r}: {s.error.type}: {s.error.message}" for s in failed[:3] if s.error
+        ]
+        raise RunFailed("; ".join([f"run {run_id} {status.state}", *causes]), status)
+    return {step.name: step.result for step in status.steps if step.state is State.SUCCEEDED}
+
+
+class RunHandle:
+    def __init__(self, client: Blocks, run_id: str) -> None:
+        self.id = run_id
+        self._client = client
+
+    def result(self, timeout: float | None = None) -> dict[str, Any]:
+        """Waits for the end, and returns each step's result as JSON data, or raises `RunFailed`."""
+        return self._client._run(lambda session: _result(session, self.id, timeout))
+
+    def status(self) -> RunStatus:
+        return self._client._run(lambda session: whole_status(session, self.id))
+
+    def job(self, step: str) -> JobHandle[Any]:
+        return JobHandle(self._client, workflow.job_id(self.id, step))
+
+    def cancel(self) -> CancelOutcome:
+        return self._client._run(lambda session: session.cancel("runs.cancel", id=self.id))
+
+    def resume(self) -> None:
+        """Repeats what did not succeed."""
+        self._client._run(lambda session: session.request("runs.resume", {"id": self.id}))
+
+
+class AsyncRunHandle:
+    def __init__(self, client: Awaits, run_id: str) -> None:
+        self.id = run_id
+        self._client = client
+
+    async def result(self, timeout: float | None = None) -> dict[str, Any]:
+        return await self._client._call(lambda session: _result(session, self.id, timeout))
+
+    async def status(self) -> RunStatus:
+        return await self._client._call(lambda session: whole_status(session, self.id))
+
+    def job(self, step: str) -> AsyncJobHandle[Any]:
+        return AsyncJobHandle(self._client, workflow.job_id(self.id, step))
+
+    async def cancel(self) -> CancelOutcome:
+        return await self._client._call(lambda session: session.cancel("runs.cancel", id=self.id))
+
+    async def resume(self) -> None:
+        await self._client._call(lambda session: session.request("runs.resume", {"id": self.id}))

@@ -1,0 +1,50 @@
+"""Keeps servers with different databases out of one namespace: each would get half the records."""
+
+import asyncio
+from typing import Any
+
+from broker_sched.amqp import faults
+from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.topology import Names
+from broker_sched.model.errors import ConfigError
+
+_TRIES = 5
+
+
+class AnotherServer(ConfigError):
+    """The namespace has its server."""
+
+
+async def claim(connection: Connection, names: Names, shared_store: int | None) -> None:
+    """One queue is the lock: exclusive for SQLite, and for PostgreSQL shared by its servers."""
+    options: dict[str, Any] = {"exclusive": True, "arguments": {"x-queue-type": "classic"}}
+    if shared_store is not None:
+        # The broker compares only arguments that it knows, so the store's number poses as one.
+        arguments = {"x-queue-type": "classic", "x-max-length": shared_store}
+        options = {"durable": True, "auto_delete": True, "arguments": arguments}
+    for _ in range(_TRIES):  # The broker takes a moment to notice a killed server.
+        channel = await connection.channel()
+        try:
+            await channel.call(channel.pika.queue_declare, names.server, **options)
+            await channel.call(
+                channel.pika.basic_consume, names.server, lambda *_: None, auto_ack=True
+            )
+            return
+        except Lost as lost:
+            if lost.code not in (
+                faults.RESOURCE_LOCKED,
+                faults.PRECONDITION_FAILED,
+                faults.NOT_FOUND,
+            ):
+                raise faults.declaration_refused(lost) from None
+        # A restarted broker keeps the shared queue, though its consumers are gone.
+        channel = await connection.channel()
+        try:
+            await channel.call(channel.pika.queue_delete, names.server, if_unused=True)
+        except Lost:
+            await asyncio.sleep(0.1)
+    raise AnotherServer(
+        f"another server is running in namespace {names.namespace!r}. Several must share one "
+        "PostgreSQL database; otherwise stop it first. If its machine died, wait 30 s"
+    )

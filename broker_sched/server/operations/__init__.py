@@ -1,0 +1,39 @@
+"""The operations that a server carries out, whichever way the request came.
+
+`jobs.get` is the function `get` in `jobs.py`, and so on.
+"""
+
+import asyncio
+from typing import Any
+
+from broker_sched.model import codec, workflow
+from broker_sched.model.control import OPERATIONS
+from broker_sched.model.errors import InvalidJob, RequestFailed, nearest
+from broker_sched.server.operations import dead, jobs, queues, runs, schedules
+from broker_sched.server.operations.context import Context
+from broker_sched.store.database import BadData, StoreUnavailable
+
+LARGEST_REQUEST = workflow.LARGEST_WORKFLOW + 1000
+
+_GROUPS = {"jobs": jobs, "dead": dead, "runs": runs, "schedules": schedules, "queues": queues}
+_READERS: dict[str, codec.Reader[Any]] = {
+    op: codec.Reader(spec.params, "`params`") for op, spec in OPERATIONS.items()
+}
+
+
+async def carry_out(context: Context, op: str, params: bytes) -> Any:
+    """Raises `RequestFailed` with the code for the answer."""
+    if op not in OPERATIONS:
+        hint = nearest(op, OPERATIONS)
+        raise RequestFailed(f"there is no operation {op[:100]!r}{hint}", "unknown_op")
+    group, _, name = op.replace(".list", ".list_").partition(".")
+    try:
+        if op == "runs.submit":
+            checked = await asyncio.to_thread(workflow.read_workflow, params)
+        else:
+            checked = _READERS[op].read(params, LARGEST_REQUEST)
+        return await getattr(_GROUPS[group], name)(context, checked)
+    except (InvalidJob, BadData) as error:
+        raise RequestFailed(str(error)) from None
+    except StoreUnavailable as error:
+        raise RequestFailed(f"the server's database failed: {error}", "unavailable") from None

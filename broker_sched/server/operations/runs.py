@@ -1,0 +1,44 @@
+"""`runs.*`"""
+
+import asyncio
+import contextlib
+
+from broker_sched.model import workflow
+from broker_sched.model.control import Cancelled, GetRun, ListRuns, PickRun, RunPage
+from broker_sched.model.status import RunStatus, RunSummary
+from broker_sched.server.operations.context import Context, log
+from broker_sched.store import overview, runs
+
+
+async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:
+    graph = await asyncio.to_thread(workflow.check, params)
+    run_id = await context.turns.take(runs.submit, params, graph)
+    return await context.database.read(overview.run_summary, run_id)
+
+
+async def get(context: Context, params: GetRun) -> RunStatus:
+    deadline = asyncio.get_running_loop().time() + params.wait
+    with context.waiters.watching([params.id]) as ended, contextlib.suppress(TimeoutError):
+        while not (await context.database.read(overview.run_summary, params.id)).state.is_final:
+            async with asyncio.timeout_at(deadline):
+                await ended.wait()
+            ended.clear()
+    return await context.database.read(overview.run_status, params)
+
+
+async def list_(context: Context, params: ListRuns) -> RunPage:
+    return await context.database.read(overview.run_page, params)
+
+
+async def cancel(context: Context, params: PickRun) -> Cancelled:
+    await context.freshen(2)
+    answer = await context.turns.take(runs.cancel, params.id)
+    log.info("cancel of run %r: %s", params.id, answer.outcome)
+    return answer
+
+
+async def resume(context: Context, params: PickRun) -> RunSummary:
+    await context.freshen(2)
+    await context.turns.take(runs.resume, params.id)
+    log.info("resumed run %r", params.id)
+    return await context.database.read(overview.run_summary, params.id)

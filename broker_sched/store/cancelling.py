@@ -1,0 +1,112 @@
+"""Cancelling jobs and pausing queues: exact in the store, and by a notice to all workers."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from broker_sched.model import codec
+from broker_sched.model.control import Cancelled, CancelOutcome, PickJob
+from broker_sched.model.events import PHASE_DEAD_LETTER
+from broker_sched.model.message import persistent
+from broker_sched.model.notices import JOB, KEPT_SECONDS, QUEUE, RUN, Notice, Notices
+from broker_sched.model.outcome import failure
+from broker_sched.model.states import Reason, State
+from broker_sched.store import reading, release
+from broker_sched.store.schema import jobs, notices
+from broker_sched.store.sql import Bulk, among, chunks, each
+from broker_sched.store.turn import Turn
+
+KEY = "key"
+CAUSE = "it was cancelled"
+
+IN_THE_STORE = (State.SCHEDULED, State.WAITING)
+IN_THE_BROKER = (State.QUEUED, State.RETRYING)
+
+_remember = Bulk(
+    notices,
+    on_conflict=lambda insert: insert.on_conflict_do_update(
+        index_elements=["kind", "name"],
+        set_={name: insert.excluded[name] for name in ("version", "is_on", "made_at")},
+    ),
+)
+_versions = sa.select(notices.c.kind, notices.c.name, notices.c.version).where(
+    notices.c.kind == sa.bindparam("which"), among(notices.c.name)
+)
+
+
+def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
+    row = reading.find(turn.connection, pick)
+    if row is None:  # The cancel may have overtaken the submit.
+        announce(
+            turn, Notice(JOB, pick.id) if pick.id else Notice(KEY, key_name(pick.task, pick.key))
+        )
+        return Cancelled("pending", pick.id)
+    outcome: CancelOutcome
+    if State(row.state).is_final and row.phase >= PHASE_DEAD_LETTER:
+        outcome = "already_finished"
+    elif row.state in IN_THE_STORE:
+        outcome = "cancelled"
+        release.end(turn, [row.id], State.CANCELLED, Reason.CANCELLED, CAUSE)
+    else:
+        outcome = "already_started" if row.state == State.RUNNING else "pending"
+        announce(turn, Notice(JOB, row.id, row.generation))
+        if row.state in IN_THE_BROKER:
+            cancel_provisionally(turn, [row.id])
+    return Cancelled(outcome, row.id)
+
+
+def cancel_provisionally(turn: Turn, ids: Sequence[str]) -> None:
+    """The row keeps its rank, so that a worker's word on the job replaces this."""
+    error = failure(Reason.CANCELLED, CAUSE).error
+    assert error is not None
+    values = {"state": str(State.CANCELLED), "finished_at": turn.now, "retry_at": None}
+    values |= {"reason": str(Reason.CANCELLED), "error_type": error.type}
+    statement = jobs.update().where(among(jobs.c.id)).values(**values, error=codec.encode(error))
+    each(turn.connection, statement, ids)
+    turn.ended += ids
+
+
+def set_paused(turn: Turn, queue: str, is_paused: bool) -> None:
+    last = versions(turn, [(QUEUE, queue)]).get((QUEUE, queue), 0)
+    # By the time too, since the stream may hold notices from an earlier database.
+    announce(turn, Notice(QUEUE, queue, max(last + 1, int(turn.now * 1000)), is_paused))
+
+
+def announce(turn: Turn, notice: Notice) -> None:
+    row = notice.kind, notice.name, notice.version, notice.is_on, turn.now
+    _remember.run(turn.connection, [row])
+    _tell_workers(turn, [notice])
+
+
+def repeat_notices(turn: Turn) -> None:
+    """Forgets the cancels that are done with, and repeats the rest before the stream drops them."""
+    unsure = jobs.c.phase < PHASE_DEAD_LETTER, jobs.c.generation <= notices.c.version
+    matters = sa.or_(
+        notices.c.kind == QUEUE,
+        sa.and_(notices.c.kind == JOB, sa.exists().where(jobs.c.id == notices.c.name, *unsure)),
+        sa.and_(notices.c.kind == RUN, sa.exists().where(jobs.c.run_id == notices.c.name, *unsure)),
+    )
+    old = notices.c.made_at < turn.now - KEPT_SECONDS
+    turn.connection.execute(notices.delete().where(old, ~matters))
+    kept = sa.select(notices.c.kind, notices.c.name, notices.c.version, notices.c.is_on)
+    _tell_workers(turn, [Notice(*row) for row in turn.connection.execute(kept.where(matters))])
+
+
+def versions(turn: Turn, names: Collection[tuple[str, str]]) -> dict[tuple[str, str], int]:
+    return {
+        (row.kind, row.name): row.version
+        for which in {kind for kind, name in names if name}
+        for row in each(
+            turn.connection, _versions, [n for k, n in names if k == which], which=which
+        )
+    }
+
+
+def key_name(task: str | None, key: str | None) -> str:
+    return hashlib.sha256(codec.encode([task, key])).hexdigest()
+
+
+def _tell_workers(turn: Turn, found: list[Notice]) -> None:
+    for chunk in chunks([notice for notice in found if notice.kind != KEY]):
+        turn.messages.append(persistent(turn.names.notices, "", codec.encode(Notices(chunk))))

@@ -1,0 +1,34 @@
+"""One writing transaction, and what it has set in motion so far."""
+
+import math
+import time
+
+import sqlalchemy as sa
+
+from broker_sched.amqp.topology import Names
+from broker_sched.model.message import Message
+
+
+class Turn:
+    """Turns come one at a time, across all servers, so what one has read stays true."""
+
+    def __init__(self, connection: sa.Connection, names: Names, max_job_size: int) -> None:
+        self.connection = connection
+        self.names = names
+        self.max_job_size = max_job_size
+        self.now = time.time()
+        self.messages: list[Message] = []
+        """For the outbox."""
+        self.ended: list[str] = []
+        """Ids of jobs and runs that a request may be waiting for."""
+        self.due_at = math.inf
+        """The earliest time that it gave the clock."""
+        # The work that `consequences.conclude` still has to do.
+        self.ended_jobs: list[str] = []
+        self.ended_ticks: list[tuple[str, float]] = []
+        self.changed_limits: set[str] = set()
+
+    def due(self, moment: float | None) -> float | None:
+        if moment is not None and moment < self.due_at:
+            self.due_at = moment
+        return moment

@@ -1,0 +1,80 @@
+"""Follows the stream of cancels and pauses."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.publisher import Publisher
+from broker_sched.loops import first_of
+from broker_sched.model import codec
+from broker_sched.model.message import persistent
+from broker_sched.model.notices import JOB, KEPT_SECONDS, MARKER, QUEUE, RUN, Notice, Notices
+from broker_sched.worker.delivery import Delivery
+
+_PREFETCH = 500
+_read = msgspec.json.Decoder(Notices).decode
+
+
+class Follower:
+    def __init__(self, stream: str, on_change: Callable[[], None]) -> None:
+        self.paused: set[str] = set()
+        self._stream = stream
+        self._on_change = on_change
+        self._queue_versions: dict[str, int] = {}
+        # Two generations, so that old cancels are forgotten with no timer for each.
+        self._cancels: dict[tuple[str, str], int] = {}
+        self._older: dict[tuple[str, str], int] = {}
+        self._turned_at = time.monotonic()
+
+    def has_cancelled(self, delivery: Delivery) -> bool:
+        if not self._cancels and not self._older:
+            return False
+        return any(
+            known.get(name, 0) >= delivery.marks.generation
+            for known in (self._cancels, self._older)
+            for name in ((JOB, delivery.id), (RUN, delivery.marks.run))
+        )
+
+    async def follow(self, channel: Channel, publisher: Publisher) -> None:
+        """Returns once it has read all that was there. A stream's count lags, hence a marker."""
+        marker, seen = Notice(MARKER, secrets.token_hex(8)), asyncio.Event()
+        self.paused.clear()
+        self._queue_versions.clear()
+
+        def on_message(_: object, method: Any, __: object, body: bytes) -> None:
+            if method.delivery_tag % (_PREFETCH // 2) == 0:
+                channel.pika.basic_ack(method.delivery_tag, multiple=True)
+            try:
+                notices = _read(body).notices
+            except (ValueError, RecursionError):
+                return
+            if marker in notices:
+                seen.set()
+            elif sum(map(self._apply, notices)) and seen.is_set():
+                self._on_change()
+
+        async def mark() -> None:
+            await publisher.send([persistent(self._stream, "", codec.encode(Notices([marker])))])
+            await seen.wait()
+
+        await channel.consume(self._stream, on_message, _PREFETCH, {"x-stream-offset": "first"})
+        await first_of(mark(), channel.until_lost())
+        self._on_change()
+
+    def _apply(self, notice: Notice) -> bool:
+        if notice.kind == QUEUE and notice.version > self._queue_versions.get(notice.name, 0):
+            self._queue_versions[notice.name] = notice.version
+            (self.paused.add if notice.is_on else self.paused.discard)(notice.name)
+            return True
+        if notice.kind not in (JOB, RUN) or not notice.name:
+            return False
+        if time.monotonic() > self._turned_at + 24 * KEPT_SECONDS:
+            self._older, self._cancels, self._turned_at = self._cancels, {}, time.monotonic()
+        name = notice.kind, notice.name
+        self._cancels[name] = max(notice.version, self._cancels.get(name, 0))
+        return True

@@ -1,0 +1,64 @@
+"""A real PostgreSQL on loopback."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+from tests.support.lab import missing, until
+
+
+class Postgres:
+    def __enter__(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        if not (initdb := debian[-1] if debian else shutil.which("initdb")):
+            missing("PostgreSQL is not installed: initdb was not found")
+        self._programs = Path(initdb).resolve().parent
+        self._folder = Path(tempfile.mkdtemp(prefix="broker-sched-postgres-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self._run("initdb", "-U", "test", "-A", "trust", "-E", "UTF8", "--locale=C", "-N").wait()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        self._server = self._run("postgres", "-h", "127.0.0.1", "-p", str(self._port), "-k", "")
+        until(self._answers)
+
+    def stop(self):
+        self._server.send_signal(signal.SIGINT)
+        self._server.wait()
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(4)}"
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def _url(self, name):
+        return f"postgresql://test:hunter2@127.0.0.1:{self._port}/{name}"
+
+    def _answers(self):
+        try:
+            psycopg.connect(self._url("postgres")).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def _run(self, program, *args):
+        command = [self._programs / program, "-D", self._folder / "data", *args]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen(command, user=self._user, cwd=self._folder, **quiet)

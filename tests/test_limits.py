@@ -1,0 +1,97 @@
+import os
+import signal
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from broker_sched import App, ConfigError, JobExpired, Limit
+from tests.support.lab import until
+
+
+def waiting(lab):
+    return len(lab.client.request("jobs.list", {"state": "waiting", "limit": 1000})["jobs"])
+
+
+def test_a_rate_holds_across_workers_and_after_they_were_down(on_both):
+    lab = on_both
+    worker = lab.fleet("--processes", 4)
+    jobs = lab.client.submit_many({"task": "rated", "args": [n, n % 10 == 0]} for n in range(60))
+    until(lambda: len(lab.started()) >= 10)
+    assert lab.client.submit("add", args=[1, 2]).result(30) == 3
+    assert waiting(lab)
+    worker.stop()
+    lab.ended(
+        lab.client.submit("noop", delay=600, expires_at=datetime.now(UTC) + timedelta(seconds=3))
+    )
+    lab.worker("--processes", 4)
+    for job in jobs:
+        job.result(60)
+    starts = sorted(entry["at"] for entry in lab.ledger())
+    assert len(starts) == 66
+    assert min(later - earlier for earlier, later in zip(starts, starts[10:], strict=False)) > 0.95
+
+
+def test_one_job_at_a_time_per_customer_by_priority(on_both):
+    lab = on_both
+    lab.fleet()
+    lab.client.submit("exclusive", args=["first"])
+    until(lab.started)
+    low = lab.client.submit("exclusive", args=["low", "a"], priority=1)
+    gone = lab.client.submit("exclusive", args=["gone"], priority=10)
+    lab.publish({"task": "exclusive", "args": ["high"], "kwargs": {"customer": "a"}}, priority=9)
+    lab.client.submit("exclusive", args=["other", "b"])
+    until(lambda: waiting(lab) == 3 and len(lab.started()) == 2)
+    assert gone.cancel() == "cancelled"
+    soon = datetime.now(UTC) + timedelta(seconds=0.3)
+    with pytest.raises(JobExpired):
+        lab.client.submit("exclusive", args=["late"], expires_at=soon).result(30)
+    lab.open_gate("open")
+    low.result(30)
+    assert lab.started() == ["first", "other", "high", "low"]
+
+
+def test_jobs_with_two_limits_keep_both(on_both):
+    lab = on_both
+    lab.fleet("--processes", 2)
+    jobs = lab.client.submit_many({"task": "both", "args": [n % 3, n % 3]} for n in range(45))
+    for job in jobs:
+        job.result(60)
+    running = []
+    for entry in sorted(lab.ledger() + lab.ledger("end"), key=lambda entry: entry["at"]):
+        (running.append if entry["kind"] == "start" else running.remove)(entry["label"])
+        assert len(running) == len(set(running)) <= 2
+
+
+def test_a_killed_worker_leaks_no_slot(lab):
+    lab.fleet()
+    jobs = [lab.client.submit("exclusive", args=[label]) for label in "ab"]
+    until(lambda: lab.started() and waiting(lab) == 1)
+    os.kill(lab.ledger()[0]["pid"], signal.SIGKILL)
+    until(lambda: len(lab.started()) == 2)
+    lab.open_gate("open")
+    assert ([job.result(30) for job in jobs], lab.started()) == (["a", "b"], ["a", "a", "b"])
+
+
+def test_an_apps_limited_job_goes_straight_to_the_tracker(lab):
+    app = lab.app()
+    task = app.task(name="one", limits=[Limit("one", concurrency=1)])(lambda: 1)
+    lab.server()
+    jobs = task.submit_many([()] * 3)
+    assert [job.status().state for job in jobs] == ["queued", "waiting", "waiting"]
+    with app.running():
+        assert [job.result(30) for job in jobs] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        (lambda: [Limit("a")], "needs a rate or a concurrency"),
+        (lambda: [Limit("a", rate="often")], "like '10/s'"),
+        (lambda: [Limit("a", concurrency=0)], "must allow 1 to"),
+        (lambda: [Limit("a", concurrency=1, per="custmer")], "did you mean 'customer'"),
+        (lambda: [Limit("a", rate="10/s"), Limit("a", rate="10 per Minute")], "differ"),
+    ],
+)
+def test_a_bad_limit(limits, cause):
+    with pytest.raises(ConfigError, match=cause):
+        App().task(limits=limits())(lambda customer: 1)

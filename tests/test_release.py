@@ -1,0 +1,214 @@
+"""The store's decisions, with a clock that the test sets, on both databases."""
+
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from broker_sched import State
+from broker_sched.model import schedule, workflow
+from broker_sched.model.control import GetRun, PickJob
+from broker_sched.model.events import Event
+from broker_sched.model.job import Job
+from broker_sched.model.marks import read_marks
+from broker_sched.model.notices import KEPT_SECONDS
+from broker_sched.model.schedule import Schedule
+from broker_sched.model.workflow import Step, WorkflowData
+from broker_sched.store import cancelling, overview, reading, runs, schedules, timing
+from broker_sched.store.recording import Copy, Report, record
+from broker_sched.store.release import held
+from tests.support.store import Bench
+
+START = 1_800_000_000.0
+
+
+@pytest.fixture
+def bench(database_url):
+    with Bench(database_url) as bench:
+        bench.now = START
+        yield bench
+
+
+def taken(bench):
+    """What was released since the last call, as the events of a worker that starts it."""
+    messages, bench.released = bench.released, []
+    found = []
+    for message in (m for m in messages if m.exchange == "n.route"):
+        marks, job_id = read_marks(message.properties["headers"]), json.loads(message.body)["id"]
+        event = Event(job_id, State.RUNNING, "default", "t", marks.generation, 1, marks.restarts)
+        found.append(msgspec.structs.replace(event, picked_at=1, started_at=1, admitted=True))
+    return found
+
+
+def ended(event, state=State.SUCCEEDED):
+    fields = {"result": msgspec.Raw(b"[1, 2]")} if state == "succeeded" else {"reason": "exception"}
+    return Report("w", msgspec.structs.replace(event, state=state, finished_at=2, **fields))
+
+
+def at(bench, seconds, missed_before=0):
+    bench.now = START + seconds
+    bench.turn(timing.do_due, missed_before)
+    return taken(bench)
+
+
+def test_due_jobs_go_out_by_priority_and_then_by_time(bench):
+    jobs = [Job("t", id=f"{p}-{n}", priority=p, delay=n) for n in (3, 1, 2, 9) for p in (2, 8)]
+    with bench.scratch():
+        rows = [held(j, j.id, START, phase=1 << 31, body=msgspec.json.encode(j)) for j in jobs]
+        bench.turn(record, rows + rows)
+        assert (at(bench, 0.999), timing.next_due(bench.connection)) == ([], START + 1)
+        assert " ".join(event.id for event in at(bench, 3)) == "8-1 8-2 8-3 2-1 2-2 2-3"
+        bench.turn(record, rows)
+        assert at(bench, 3) == []
+
+
+@st.composite
+def workflows(draw):
+    steps = {}
+    for name in map(str, range(draw(st.integers(1, 9)))):
+        after = (
+            draw(st.lists(st.sampled_from(list(steps)), max_size=3, unique=True)) if steps else []
+        )
+        when = (
+            draw(st.sampled_from(["succeeded", "succeeded", "always", "failed"]))
+            if after
+            else "succeeded"
+        )
+        fan = draw(
+            st.sampled_from([{}, {}, {"for_each": []}, {"for_each": [1, 2, 3], "max_parallel": 2}])
+        )
+        steps[name] = Step("t", after=after, when=when, **fan)
+    return WorkflowData("w", steps, id="r")
+
+
+@settings(max_examples=40)
+@given(flow=workflows(), data=st.data())
+def test_no_step_is_released_early_twice_or_never(bench, flow, data):
+    def state(name):
+        return reading.status(bench.connection, f"r/{name}").state
+
+    def play(may_fail):
+        pending, released = [], []
+        while True:
+            for event in taken(bench):
+                step = flow.steps[event.id.split("/")[1]]
+                parents = [state(parent) for parent in step.after]
+                assert event.id not in released + list(succeeded)
+                assert all(parent.is_final for parent in parents)
+                assert step.when == "always" or (set(parents) <= {"succeeded"}) == (
+                    step.when == "succeeded"
+                )
+                released.append(event.id)
+                fails = may_fail and data.draw(st.integers(0, 4)) == 0
+                succeeded.update([] if fails else [event.id])
+                pending += [
+                    Report("w", event),
+                    ended(event, State.FAILED if fails else State.SUCCEEDED),
+                ]
+            if not pending:
+                return released
+            pending = list(data.draw(st.permutations(pending)))
+            size = data.draw(st.integers(1, 4))
+            history.extend(batch := pending[:size])
+            del pending[:size]
+            bench.turn(record, batch + data.draw(st.lists(st.sampled_from(history), max_size=3)))
+
+    with bench.scratch():
+        history, succeeded = [], set()
+        bench.turn(runs.submit, flow, workflow.check(flow))
+        released = play(may_fail=True)
+        run = overview.run_status(bench.connection, GetRun("r"))
+        assert run.state == ("succeeded" if succeeded == set(released) else "failed")
+        for name, step in flow.steps.items():
+            parents = {state(parent) for parent in step.after}
+            must_run = step.when == "always" or (step.when == "succeeded") == (
+                parents <= {"succeeded"}
+            )
+            assert state(name).is_final
+            if step.when != "failed" or "skipped" not in parents:
+                assert (state(name) != "skipped") == must_run
+        bench.turn(runs.resume, "r")
+        play(may_fail=False)
+        assert overview.run_summary(bench.connection, "r").state == "succeeded"
+
+
+def test_skipping_a_long_chain_goes_on_in_later_turns(bench):
+    steps = {str(n): Step("t", after=[str(n - 1)] if n else []) for n in range(150)}
+    flow = WorkflowData("w", steps, id="r")
+    with bench.scratch():
+        bench.turn(runs.submit, flow, workflow.check(flow))
+        bench.turn(record, [ended(taken(bench)[0], State.FAILED)])
+        assert overview.run_summary(bench.connection, "r").state == "running"
+        at(bench, 0)
+        assert overview.run_status(bench.connection, GetRun("r")).counts == {
+            "failed": 1,
+            "skipped": 149,
+        }
+
+
+def put(bench, **fields):
+    bench.turn(schedules.put, [schedule.check(Schedule("s", job=Job("t"), **fields))])
+
+
+def seconds(events):
+    return [int(event.id[-3:-1]) for event in events]
+
+
+@pytest.mark.parametrize(
+    ("misfire", "wanted"), [("skip", [50]), ("once", [40, 50]), ("catch_up", [20, 30, 40, 50])]
+)
+@pytest.mark.parametrize("timing_", [{"every": 10}, {"cron": "*/10 * * * * *"}])
+def test_missed_ticks(bench, timing_, misfire, wanted):
+    with bench.scratch():
+        put(bench, misfire=misfire, max_catch_up=3, **timing_)
+        a_year = 365 * 86_400
+        assert seconds(at(bench, a_year + 55, missed_before=START + a_year + 45)) == wanted
+        assert seconds(at(bench, a_year + 70)) == [0, 10]
+
+
+@pytest.mark.parametrize(
+    ("overlap", "at_once", "afterwards", "states"),
+    [
+        ("allow", [20, 30], [], "succeeded queued queued"),
+        ("skip", [], [], "succeeded skipped skipped"),
+        ("queue", [], [20], "succeeded queued"),
+        ("replace", [20, 30], [], "succeeded cancelled queued"),
+    ],
+)
+def test_overlap(bench, overlap, at_once, afterwards, states):
+    with bench.scratch():
+        put(bench, every=10, overlap=overlap)
+        (first,) = at(bench, 10)
+        assert seconds(at(bench, 20) + at(bench, 30)) == at_once
+        bench.turn(record, [ended(first)])
+        assert seconds(taken(bench)) == afterwards
+        found = [
+            reading.status(bench.connection, schedule.tick_id("s", START + n)) for n in (10, 20, 30)
+        ]
+        assert " ".join(status.state for status in found if status) == states
+
+
+def test_a_fixed_delay_counts_from_the_end(bench):
+    with bench.scratch():
+        put(bench, after_each=10)
+        (first,) = at(bench, 0)
+        assert at(bench, 25) == []
+        bench.turn(record, [ended(first, State.FAILED)])
+        assert (at(bench, 34), seconds(at(bench, 35))) == ([], [35])
+
+
+def test_only_the_notices_that_still_matter_are_repeated(bench):
+    with bench.scratch():
+        bench.turn(record, [Copy(name, "t", "default", 4, 1, b"{}") for name in "ab"])
+        for name in "abc":
+            bench.turn(cancelling.cancel_job, PickJob(name))
+        bench.turn(cancelling.set_paused, "q", True)
+        bench.turn(record, [ended(Event("a", State.RUNNING, "default"), State.CANCELLED)])
+        bench.now, bench.released = START + 2 * KEPT_SECONDS, []
+        bench.turn(cancelling.repeat_notices)
+        assert sorted(n["name"] for n in json.loads(bench.released[0].body)["notices"]) == [
+            "b",
+            "q",
+        ]

@@ -1,0 +1,96 @@
+import textwrap
+from datetime import UTC, datetime
+
+import pytest
+
+from broker_sched import App, ConfigError, RequestFailed, Workflow, current_job
+from tests.support.lab import until
+
+APP = """
+    from broker_sched import App
+    app = App({name!r})
+    task = app.task(name="noop")(lambda: None)
+    for name in {schedules!r}:
+        app.schedule(name, task, cron={cron!r})
+"""
+
+
+def test_a_schedule_starts_jobs_and_runs_that_know_their_tick(on_both):
+    app, seen = on_both.app(), []
+
+    @app.task
+    def note(label: str, tick: datetime | None = None):
+        seen.append((label, tick, current_job().tick))
+
+    flow = Workflow("flow")
+    flow.step("only", note, "run", flow.param("tick"))
+    app.schedule("job", note.prepare("job"), every=0.25)
+    app.schedule("run", flow, cron="* * * * * *", overlap="skip")
+    with app.running():
+        until(lambda: [label for label, *_ in seen].count("run") >= 2)
+    assert all(tick.timestamp() % 0.25 == 0 for _, _, tick in seen)
+    assert all(param == tick for label, param, tick in seen if label == "run")
+    assert {label for label, *_ in seen} == {"job", "run"}
+
+
+def test_a_sync_changes_only_its_own_app_and_keeps_a_pause(on_both):
+    lab = on_both
+
+    def write(name, schedules, cron="@yearly"):
+        source = APP.format(name=name, schedules=schedules, cron=cron)
+        (lab.folder / "mine.py").write_text(textwrap.dedent(source))
+
+    write("shop", ["kept", "deleted"])
+    lab.start("server", "mine:app").says("server is ready")
+    lab.client.request("schedules.put", {"name": "manual", "every": 1e6, "job": {"task": "noop"}})
+    lab.client.request("schedules.pause", {"name": "kept"})
+    write(None, ["foreign"])
+    assert lab.cli("schedules", "sync", "mine").stdout == "Schedules: 1 changed, 0 removed.\n"
+    write("shop", ["kept"], "@daily")
+    assert lab.cli("schedules", "sync", "mine").stdout == "Schedules: 1 changed, 1 removed.\n"
+    found = {s["name"]: s for s in lab.client.request("schedules.list")["schedules"]}
+    assert {name: s["app"] for name, s in found.items()} == {
+        "foreign": "mine",
+        "kept": "shop",
+        "manual": None,
+    }
+    assert (found["kept"]["paused"], found["kept"]["schedule"]["cron"]) == (True, "@daily")
+    write("shop", ["foreign"])
+    assert "belongs to app 'mine'" in lab.cli("schedules", "sync", "mine").stderr
+
+
+def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
+    lab = on_both
+    lab.fleet()
+    schedule = {"name": "s", "cron": "0 9 * * *", "job": {"task": "tick"}, "overlap": "skip"}
+    lab.client.request("schedules.put", schedule)
+    lab.client.request("schedules.pause", {"name": "s"})
+
+    def backfill(since, until):
+        return lab.client.request(
+            "schedules.backfill", {"name": "s", "since": since, "until": until}
+        )["ids"]
+
+    ids = backfill("2024-01-01T09:00:00Z", "2024-01-04T09:00:00Z")
+    assert ids == [f"s@2024-01-0{day}T09:00:00Z" for day in (1, 2, 3)]
+    assert backfill("2024-01-01T00:00:00Z", "2024-01-05T00:00:00Z") == ["s@2024-01-04T09:00:00Z"]
+    lab.client.job("s@2024-01-04T09:00:00Z").result(30)
+    assert [datetime.fromtimestamp(tick, UTC).day for tick in lab.started()] == [1, 2, 3, 4]
+    with pytest.raises(RequestFailed, match="more than 10,000 ticks"):
+        backfill("1980-01-01T00:00:00Z", "2024-01-01T00:00:00Z")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({}, "one of cron, every and after_each"),
+        ({"cron": "@daily", "every": 5}, "one of cron"),
+        ({"cron": "0 0 30 2 *"}, "never fires"),
+        ({"every": 5, "timezone": "berlin"}, "did you mean 'Europe/Berlin'"),
+        ({"every": 5, "overlap": "wait"}, "allow, skip, queue, replace"),
+    ],
+)
+def test_a_bad_schedule_fails_at_import(fields, cause):
+    app = App()
+    with pytest.raises(ConfigError, match=cause):
+        app.schedule("s", app.task(name="t")(lambda: 1), **fields)
