@@ -7,10 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import drain, memory
+from benchmarks import drain, memory, waiting
 from broker_sched.local.broker import LocalBroker
 
-BENCHMARKS = {"drain": drain.run, "memory": memory.run}
+BENCHMARKS = {
+    "drain": drain.run,
+    "memory": memory.run,
+    "timed": waiting.timed,
+    "cron": waiting.cron,
+    "workflows": waiting.workflows,
+    "largest": waiting.largest,
+}
 
 
 def main(names):

@@ -72,11 +72,11 @@ class Rig(contextlib.ExitStack):
         self.client.request("jobs.list", timeout=60)
         return process
 
-    def submit(self, task):
-        """Returns once the tracker has recorded all of them as queued."""
+    def submit(self, task, state="queued", **fields):
+        """Returns once the tracker has recorded all of them."""
         for start in range(0, self.jobs, 50_000):
-            self.client.submit_many([{"task": task}] * min(50_000, self.jobs - start))
-        until(lambda: self.count("queued") == self.jobs, pause=0.2)
+            self.client.submit_many([{"task": task, **fields}] * min(50_000, self.jobs - start))
+        until(lambda: self.count(state) == self.jobs, pause=0.2)
 
     def count(self, state):
         return self.query("SELECT count(*) FROM jobs WHERE state = ?", state)

@@ -12,3 +12,8 @@ def noop():
 @app.task(name="noop.async")
 async def noop_async():
     tick()
+
+
+@app.task(name="nothing")
+def nothing(*args):
+    pass
