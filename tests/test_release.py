@@ -190,6 +190,17 @@ def test_overlap(bench, overlap, at_once, afterwards, states):
         assert " ".join(status.state for status in found if status) == states
 
 
+def test_a_schedule_that_cannot_fire_is_paused_and_stops_no_other(bench):
+    flow = WorkflowData("w", {"a": Step("t", after=["lost"])})
+    broken = Schedule("broken", every=10, workflow=flow)
+    with bench.scratch():
+        bench.turn(schedules.put, [Schedule("a", every=10, job=Job("t")), broken])
+        put(bench, every=10)
+        assert sorted(event.id[:2] for event in at(bench, 10)) == ["a@", "s@"]
+        assert schedules.status(bench.connection, "broken").paused
+        assert timing.next_due(bench.connection) == START + 20
+
+
 def test_a_fixed_delay_counts_from_the_end(bench):
     with bench.scratch():
         put(bench, after_each=10)

@@ -1,5 +1,6 @@
 """Turns the ticks of schedules into jobs and runs. A tick's id is fixed, so it makes just one."""
 
+import logging
 from collections.abc import Sequence
 
 import msgspec
@@ -16,8 +17,10 @@ from broker_sched.store import cancelling, release, runs
 from broker_sched.store.release import Held
 from broker_sched.store.schema import jobs, schedules, ticks
 from broker_sched.store.schema import runs as run_rows
-from broker_sched.store.sql import Bulk, among, each, skip_existing
+from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
 from broker_sched.store.turn import Turn
+
+log = logging.getLogger("broker_sched.server")
 
 read_schedule = msgspec.json.Decoder(Schedule).decode
 
@@ -44,9 +47,31 @@ _open = Bulk(ticks, on_conflict=skip_existing)
 
 def fire_due(turn: Turn, missed_before: float) -> None:
     """A tick before `missed_before` is one that no server was there for."""
+    _fire_or_pause(turn, turn.connection.execute(_due, {"now": turn.now}).all(), missed_before)
+
+
+def _fire_or_pause(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
+    """A schedule that cannot fire must not stop the others, nor the clock."""
+    try:
+        with turn.undone_on_error():
+            _fire_rows(turn, rows, missed_before)
+    except (sa.exc.OperationalError, sa.exc.InterfaceError):
+        raise  # The database's fault.
+    except Exception as error:
+        if len(rows) > 1:
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                _fire_or_pause(turn, half, missed_before)
+            return
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
+        log.error("schedule %r cannot fire, and is paused: %s", rows[0].name, cause)
+        pause = schedules.update().where(_named).values(paused=True, next_at=None)
+        turn.connection.execute(pause, {"schedule": rows[0].name})
+
+
+def _fire_rows(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
     fired: list[Tick] = []
     moves = []
-    for name, next_at, spec in turn.connection.execute(_due, {"now": turn.now}).all():
+    for name, next_at, spec in rows:
         schedule = read_schedule(spec)
         missed, due, following = rules.catch_up(schedule, next_at, missed_before, turn.now)
         if missed:

@@ -1,7 +1,10 @@
 """One writing transaction, and what it has set in motion so far."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -32,3 +35,15 @@ class Turn:
         if moment is not None and moment < self.due_at:
             self.due_at = moment
         return moment
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        lists: list[list[Any]] = [self.messages, self.ended, self.ended_jobs, self.ended_ticks]
+        lengths = [len(each) for each in lists]
+        try:
+            with self.connection.begin_nested():
+                yield
+        except Exception:
+            for each, length in zip(lists, lengths, strict=True):
+                del each[length:]
+            raise
