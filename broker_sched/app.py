@@ -139,9 +139,9 @@ class App(BaseApp):
         if name in self._registry.schedules:
             raise ConfigError(f"two schedules are named {name!r}")
         fields = {"name": name, "cron": cron, "timezone": str(timezone), "overlap": overlap}
-        timing = {"every": in_seconds(every), "after_each": in_seconds(after_each)}
         missed = {"misfire": misfire, "max_catch_up": max_catch_up}
         try:
+            timing = {"every": in_seconds(every), "after_each": in_seconds(after_each)}
             data = ANY.dump(fields | timing | missed | _as_work(work))
             self._registry.schedules[name] = schedule.check(_SCHEDULE.read(data, LARGEST_SIZE))
         except InvalidJob as error:

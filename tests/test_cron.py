@@ -37,6 +37,10 @@ def preview(expression, zone, after, count=2):
         ("0 0 */2 * MON", "UTC", NOON, "01-11T00:00 01-25T00:00"),
         ("0 9 L * *", "UTC", NOON, "01-31T09:00 02-28T09:00"),
         ("0 9 * * MON#2", "UTC", NOON, "01-11T09:00 02-08T09:00"),
+        ("0 9-9 * * MON-MON", "UTC", NOON, "01-04T09:00 01-11T09:00"),
+        ("59/5 9 * * 7/2", "UTC", NOON, "01-03T09:59 01-10T09:59"),
+        ("0 0 15 * mon#2", "UTC", NOON, "01-11T00:00 01-15T00:00 02-08T00:00"),
+        ("0 0 * * 5L", "UTC", NOON, "01-29T00:00 02-26T00:00"),
         ("0 */5 * * * *", "UTC", NOON, "01-01T12:05 01-01T12:10"),
         ("0 15 10 ? * MON-FRI", "UTC", NOON, "01-04T10:15 01-05T10:15"),
     ],
@@ -54,7 +58,9 @@ def test_the_next_times(expression, zone, after, wanted):
         ("0 0 30 2 *", "UTC", "never fires"),
         ("0 9 * * *", "Europe/Berln", "did you mean 'Europe/Berlin'"),
         ("0 9 * *", "UTC", "five fields"),
-        ("61 9 * * *", "UTC", "invalid"),
+        ("61 9 * * *", "UTC", "invalid minute, '61'"),
+        ("0 9 * * foo", "UTC", "invalid weekday, 'foo'"),
+        ("*/90 * * * *", "UTC", "longer than its field"),
         ("R 9 * * *", "UTC", "servers would disagree"),
         ("@dayly", "UTC", "did you mean '@daily'"),
     ],
@@ -66,13 +72,14 @@ def test_refusals(expression, zone, cause):
 
 def field(low, high):
     number = st.integers(low, high)
-    pair = st.lists(number, min_size=2, max_size=2, unique=True).map(sorted)
+    pair = st.lists(number, min_size=2, max_size=2).map(sorted)
     return st.one_of(
         st.just("*"),
         number.map(str),
         st.integers(2, high).map("*/{}".format),
         pair.map(lambda p: f"{p[0]}-{p[1]}"),
         pair.map(lambda p: f"{p[0]},{p[1]}"),
+        pair.filter(lambda p: p[0] < p[1]).map(lambda p: f"{p[0]}-{p[1]}/2"),
     )
 
 

@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker_sched import State
+from broker_sched import RequestFailed, State
 from broker_sched.model import schedule, workflow
-from broker_sched.model.control import GetRun, PickJob
+from broker_sched.model.control import Backfill, GetRun, PickJob
 from broker_sched.model.events import Event
 from broker_sched.model.job import Job
+from broker_sched.model.limits import Need
 from broker_sched.model.marks import read_marks
 from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.schedule import Schedule
+from broker_sched.model.times import moment
 from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.store import cancelling, overview, reading, runs, schedules, timing
 from broker_sched.store.recording import Copy, Report, record
@@ -173,7 +175,7 @@ def test_missed_ticks(bench, timing_, misfire, wanted):
     [
         ("allow", [20, 30], [], "succeeded queued queued"),
         ("skip", [], [], "succeeded skipped skipped"),
-        ("queue", [], [20], "succeeded queued"),
+        ("queue", [], [20], "succeeded queued waiting"),
         ("replace", [20, 30], [], "succeeded cancelled queued"),
     ],
 )
@@ -223,3 +225,102 @@ def test_only_the_notices_that_still_matter_are_repeated(bench):
             "b",
             "q",
         ]
+
+
+def test_a_pause_holds_the_line_and_a_replace_keeps_it(bench):
+    with bench.scratch():
+        put(bench, every=10, overlap="replace")
+        bench.turn(schedules.backfill, Backfill("s", moment(START - 30), moment(START)))
+        assert seconds(taken(bench)) == [30]
+        (replacing,) = at(bench, 10)
+        bench.turn(schedules.set_paused, "s", True)
+        bench.turn(record, [ended(replacing)])
+        assert taken(bench) == []
+        bench.turn(schedules.set_paused, "s", False)
+        assert seconds(taken(bench)) == [40]
+
+
+def start(bench, **steps):
+    flow = WorkflowData("w", steps, id="r")
+    bench.turn(runs.submit, flow, workflow.check(flow))
+    return taken(bench)
+
+
+def test_a_second_executions_retry_does_not_end_a_step_twice(bench):
+    with bench.scratch():
+        first, _ = start(bench, a=Step("t"), b=Step("t"), join=Step("t", after=["a", "b"]))
+        bench.turn(record, [ended(first)])
+        bench.turn(record, [held(Job("t"), "r/a", START, attempt=2, phase=1 << 31, body=b"{}")])
+        assert (bench.released, reading.status(bench.connection, "r/a").state) == ([], "succeeded")
+
+
+@pytest.mark.parametrize(("backoff", "released"), [(1, []), (80_000, ["r/tidy"])])
+def test_the_cancel_of_a_retrying_job_is_kept_and_holds_nothing_up_for_long(
+    bench, backoff, released
+):
+    with bench.scratch():
+        (event,) = start(bench, a=Step("t"), tidy=Step("t", after="a", when="always"))
+        event.retry_at = START + backoff
+        bench.turn(record, [ended(event, State.RETRYING)])
+        assert bench.turn(cancelling.cancel_job, PickJob("r/a")).outcome == "pending"
+        assert [event.id for event in taken(bench)] == released
+        bench.now = START + 2 * KEPT_SECONDS
+        bench.turn(cancelling.repeat_notices)
+        assert b"r/a" in bench.released[0].body
+
+
+def test_cancelled_items_free_no_place_and_a_cancelled_fan_out_does_not_succeed(bench):
+    with bench.scratch():
+        fan = Step("t", for_each=[0, 1, 2, 3], max_parallel=1, allow_failures=True)
+        (first,) = start(bench, fan=fan, child=Step("t", after="fan"))
+        for job_id in ("r/fan/2", "r/fan"):
+            bench.turn(runs.cancel_job_or_fan_out, PickJob(job_id))
+            assert taken(bench) == []
+        bench.turn(record, [ended(first)])
+        steps = overview.run_status(bench.connection, GetRun("r")).steps
+        assert [step.state for step in steps] == ["cancelled", "skipped"]
+
+
+def test_a_run_whose_ids_are_taken_is_refused(bench):
+    with bench.scratch():
+        bench.turn(record, [Copy("r/a", "t", "default", 4, 1, b"{}")])
+        with pytest.raises(RequestFailed, match="a job has the id 'r/a'"):
+            start(bench, a=Step("t"))
+
+
+@settings(max_examples=25)
+@given(
+    wants=st.lists(
+        st.tuples(st.sets(st.sampled_from("abc"), min_size=1), st.integers(1, 3)), max_size=12
+    ),
+    data=st.data(),
+)
+def test_limits_are_never_passed_and_no_job_waits_beside_free_slots(bench, wants, data):
+    sizes = {"a": 1, "b": 2, "c": 3}
+    keys = {str(n): keys for n, (keys, _) in enumerate(wants)}
+    coming = [
+        held(
+            *(job := Job("t", id=str(n), priority=priority), job.id, START),
+            phase=1 << 31,
+            body=msgspec.json.encode(job),
+            needs=msgspec.json.encode([Need(key, sizes[key]) for key in sorted(keys[job.id])]),
+        )
+        for n, (_, priority) in enumerate(wants)
+    ]
+    with bench.scratch():
+        waiting, running = set(), []
+        while coming or running:
+            if coming and (not running or data.draw(st.booleans())):
+                waiting.add(coming[-1].id)
+                bench.turn(record, [coming.pop()])
+            else:
+                event = running.pop(data.draw(st.integers(0, len(running) - 1)))
+                bench.turn(record, [ended(msgspec.structs.replace(event, granted=True))])
+            for event in taken(bench):
+                waiting.remove(event.id)
+                running.append(event)
+            free = {
+                key: size - sum(key in keys[e.id] for e in running) for key, size in sizes.items()
+            }
+            assert min(free.values()) >= 0
+            assert all(any(free[key] == 0 for key in keys[job_id]) for job_id in waiting)

@@ -57,6 +57,8 @@ def test_a_sync_changes_only_its_own_app_and_keeps_a_pause(on_both):
     assert (found["kept"]["paused"], found["kept"]["schedule"]["cron"]) == (True, "@daily")
     write("shop", ["foreign"])
     assert "belongs to app 'mine'" in lab.cli("schedules", "sync", "mine").stderr
+    write("shop", ["manual"])
+    assert "was made at run time" in lab.cli("schedules", "sync", "mine").stderr
 
 
 def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
@@ -87,6 +89,8 @@ def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
         ({"cron": "@daily", "every": 5}, "one of cron"),
         ({"cron": "0 0 30 2 *"}, "never fires"),
         ({"every": 5, "timezone": "berlin"}, "did you mean 'Europe/Berlin'"),
+        ({"every": "1d", "timezone": "Europe/Berlin"}, "no effect on every"),
+        ({"every": "daily"}, "like 500ms"),
         ({"every": 5, "overlap": "wait"}, "allow, skip, queue, replace"),
     ],
 )
@@ -94,3 +98,26 @@ def test_a_bad_schedule_fails_at_import(fields, cause):
     app = App()
     with pytest.raises(ConfigError, match=cause):
         app.schedule("s", app.task(name="t")(lambda: 1), **fields)
+
+
+@pytest.mark.parametrize("kind", ["job", "workflow"])
+def test_a_tick_in_line_can_be_read_and_cancelled(on_both, kind):
+    lab = on_both
+    lab.fleet()
+    job = {"task": "gated", "args": ["x"]}
+    work = job if kind == "job" else {"name": "w", "steps": {"a": job}}
+    find = lab.client.job if kind == "job" else lab.client.run
+    for name in ("kept", "removed"):
+        lab.client.request(
+            "schedules.put", {"name": name, "cron": "@yearly", kind: work, "overlap": "queue"}
+        )
+    _, second, third, _, dropped = (
+        find(lab.client.request("schedules.trigger", {"name": name})["ids"][0])
+        for name in ["kept"] * 3 + ["removed"] * 2
+    )
+    assert (second.status().state, second.cancel()) == ("waiting", "cancelled")
+    lab.client.request("schedules.remove", {"name": "removed"})
+    lab.open_gate("open")
+    third.result(30)
+    assert [second.status().state, dropped.status().state] == ["cancelled", "cancelled"]
+    assert len(lab.started()) == 3

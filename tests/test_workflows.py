@@ -155,7 +155,7 @@ def test_cancelling_single_steps(lab):
     )
     with pytest.raises(RunFailed):
         run.result(30)
-    assert (states(run), set(lab.started()) <= {1}) == ("failed cancelled", True)
+    assert (states(run), set(lab.started()) <= {1}) == ("cancelled cancelled", True)
 
 
 def test_retention_keeps_a_run_until_it_has_ended_and_then_removes_it_whole(on_both):
@@ -200,6 +200,7 @@ def test_a_plain_amqp_client_is_told_of_a_duplicate_step(lab):
         ({"a": {"aftr": []}}, "did you mean 'after'"),
         ({"a": {"when": "never"}}, "succeeded, failed or always"),
         ({"a": {"max_parallel": 2}}, "need for_each"),
+        ({"a": {}, "b": {"timeout": "3d"}}, "step 'b' is invalid: .*a number of seconds"),
         ({"a": {"key": "k"}}, "no id or key"),
         ({"a/b": {}}, "none is '/'"),
         ({}, "1 to 100,000 steps"),
@@ -210,3 +211,9 @@ def test_a_plain_amqp_client_is_told_of_a_duplicate_step(lab):
 def test_a_bad_workflow_is_refused_before_any_connection(steps, cause):
     with pytest.raises(InvalidJob, match=cause):
         App().submit_run(flow_of(**{name: {"task": "t"} | step for name, step in steps.items()}))
+
+
+def test_a_misspelt_param_is_refused():
+    flow = flow_of(a={"task": "t", "args": [{"$param": "year"}]}) | {"params": {"year": 1}}
+    with pytest.raises(InvalidJob, match="no param 'yaer'; did you mean 'year'"):
+        App().submit_run(flow, {"yaer": 2})

@@ -23,6 +23,8 @@ def as_json(file: IO[bytes]) -> bytes:
         raise InvalidJob(f"{name} is over the limit of {_LARGEST_YAML:,} bytes for YAML: use .json")
     try:
         document = YAML(typ="safe", pure=True).load(data)
+        if document is None:
+            raise ValueError("it is empty")
         _check_expansion(document)
         return TypeAdapter(Any).dump_json(document)
     except MarkedYAMLError as error:

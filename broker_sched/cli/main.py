@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from broker_sched.cli import dead, jobs, local, queues, runs, schedules, services, submit
-from broker_sched.model.errors import BrokerSchedError, InvalidJob
+from broker_sched.model.errors import BrokerSchedError, InvalidJob, RequestFailed
 
 BAD_USAGE = 2
 INTERRUPTED = 130
@@ -20,7 +20,8 @@ class _Commands(click.Group):
             from broker_sched.logs import explain
 
             click.echo(explain(error), err=True)
-            sys.exit(BAD_USAGE if isinstance(error, InvalidJob) else 1)
+            is_refused = isinstance(error, RequestFailed) and error.code == "invalid_request"
+            sys.exit(BAD_USAGE if is_refused or isinstance(error, InvalidJob) else 1)
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
 

@@ -112,6 +112,8 @@ def cancelled(answer: Data, as_json: bool) -> None:
         "already_finished": "nothing was changed",
     }
     outcome = answer["outcome"]
+    if answer["id"] is None:
+        meaning[outcome] = "there is no such job; one that arrives within an hour will be dropped"
     print_json(answer) if as_json else click.echo(f"{outcome}: {meaning[outcome]}")
     if outcome == "already_finished":
         raise click.exceptions.Exit(1)

@@ -121,7 +121,8 @@ def create(
 @options.as_json
 def edit(name: str, as_json: bool, **changes: Any) -> None:
     """Change a schedule's timing or policies. A sync restores one that is declared in code."""
-    _act("edit", as_json, name=name, changes=options.given(changes))
+    if app := _act("edit", as_json, name=name, changes=options.given(changes))["app"]:
+        click.echo(f"App {app!r} declares this schedule: its next sync undoes the edit.", err=True)
 
 
 def _simple(op: str, command: str, summary: str) -> None:
@@ -136,7 +137,11 @@ _simple("get", "show", "Show a schedule.")
 _simple("pause", "pause", "Stop a schedule from firing.")
 _simple("resume", "resume", "Let it fire again, from now on.")
 _simple("trigger", "trigger", "Fire it once, now, and print the id.")
-_simple("remove", "remove", "Remove a schedule. What it has started goes on.")
+_simple(
+    "remove",
+    "remove",
+    "Remove a schedule. What it has started goes on; ticks in line are cancelled.",
+)
 
 
 @schedules.command()
@@ -166,7 +171,7 @@ def sync(app: str, as_json: bool) -> None:
     output.print_json(done) if as_json else click.echo(summary)
 
 
-def _act(op: str, as_json: bool, /, **params: Any) -> None:
+def _act(op: str, as_json: bool, /, **params: Any) -> Any:
     from broker_sched.cli import output
 
     timeout = options.BULK_TIMEOUT if op == "backfill" else None
@@ -186,6 +191,7 @@ def _act(op: str, as_json: bool, /, **params: Any) -> None:
             | {"next": "paused" if answer["paused"] else output.exact_time(answer["next_at"])}
             | {"last": answer["last_id"]}
         )
+    return answer
 
 
 def _table(found: list[dict[str, Any]]) -> None:

@@ -62,6 +62,8 @@ def submit(
         output.print_json({"id": handle.id}) if as_json else output.say(handle.id)
         return
     _wait_and_tell(handle)
+    if fields["key"] and (first := handle.status().id) != handle.id:
+        output.say(f"That key was taken: this is the outcome of job {first}.", err=True)
     if as_json:
         output.print_json(client.request("jobs.get", {"id": handle.id}))
     result = handle.result()

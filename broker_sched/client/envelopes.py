@@ -32,6 +32,7 @@ from broker_sched.model.message import JSON, Message, persistent
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
 from broker_sched.model.status import JobStatus
+from broker_sched.model.times import read_duration
 from broker_sched.model.workflow import LARGEST_WORKFLOW
 from broker_sched.tasks.values import ANY, Misfit, Shape
 
@@ -69,7 +70,12 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
     return job if job.id else replace(job, id=new_id())
 
 
-def in_seconds(duration: float | timedelta | None) -> float | None:
+def in_seconds(duration: float | timedelta | str | None) -> float | None:
+    if isinstance(duration, str):
+        try:
+            return read_duration(duration)
+        except ValueError as error:
+            raise InvalidJob(f"{error}, not {duration[:40]!r}") from None
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 

@@ -36,14 +36,17 @@ def run_request(
     """A checked `runs.submit`, and the seconds that its size adds to the timeout."""
     data = dict(given) if isinstance(given, Mapping) else given.to_dict()
     data |= {name: value for name, value in fields.items() if value is not None}
+    declared = data.get("params") or {}
     if params:
-        data["params"] = {**data.get("params", {}), **params}
+        data["params"] = {**declared, **params}
     try:
         body = ANY.dump({"id": new_id()} | data)
     except Misfit as misfit:
         raise InvalidJob(f"the workflow is invalid: {misfit}") from None
     checked = workflow.read_workflow(body)
     workflow.check(checked)
+    if params:
+        workflow.refuse_unknown_params(checked, declared, params)
     return body, len(checked.steps) / 1000
 
 

@@ -17,6 +17,7 @@ encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`( - at `.*`)?", re.DOTALL)
+_DURATION_FIELD = re.compile(r"\.(delay|timeout|every|after_each)`$")
 
 
 def without_bom(data: bytes) -> bytes:
@@ -62,21 +63,19 @@ class Reader(Generic[T]):
         }
         self._what = what
 
-    def read(self, data: bytes, max_size: int) -> T:
-        data = without_bom(data)
-        check_limits(data, self._what, max_size)
+    def read(self, data: bytes, max_size: int, what: str | None = None) -> T:
+        data, what = without_bom(data), what or self._what
+        check_limits(data, what, max_size)
         try:
             return self._decode(data)
         except msgspec.ValidationError as error:
-            raise InvalidJob(f"the {self._what} is invalid: {self._explain(error)}") from None
+            raise InvalidJob(f"the {what} is invalid: {self._explain(error)}") from None
         except (ValueError, RecursionError) as error:
             cause = "it is empty" if not data.strip() else str(error)
             if place := re.search(r"\(byte (\d+)\)$", cause):
                 line = data.count(b"\n", 0, int(place[1])) + 1
                 cause = f"{cause.removeprefix('JSON is malformed: ')[:-1]}, line {line})"
-            raise InvalidJob(
-                f"the {self._what} is not UTF-8 JSON: {cause}", Reason.UNREADABLE
-            ) from None
+            raise InvalidJob(f"the {what} is not UTF-8 JSON: {cause}", Reason.UNREADABLE) from None
 
     def _explain(self, error: msgspec.ValidationError) -> str:
         if unknown := _UNKNOWN_FIELD.fullmatch(str(error)):
@@ -84,4 +83,6 @@ class Reader(Generic[T]):
             return f"unknown field {name!r}{unknown[2] or ''}{nearest(name, self._fields)}"
         if str(error).endswith("priority`"):
             return "priority must be 1 to 10, low, medium, high or critical"
+        if "got `str`" in str(error) and _DURATION_FIELD.search(str(error)):
+            return f"{error}: a duration is a number of seconds"
         return str(error)[:500]

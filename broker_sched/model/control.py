@@ -122,7 +122,7 @@ CancelOutcome = Literal["cancelled", "pending", "already_started", "already_fini
 class Cancelled(msgspec.Struct):
     outcome: CancelOutcome
     id: str | None
-    """Null if a key's job has not arrived."""
+    """Null if no such job has arrived. The cancel is then remembered for an hour."""
 
 
 class PickRun(msgspec.Struct, forbid_unknown_fields=True):

@@ -4,6 +4,7 @@ croniter finds the wall-clock times, and we decide what a change of the clocks d
 cron does: a fixed time fires once, and a wildcard keeps its rhythm.
 """
 
+import contextlib
 import functools
 import re
 import zoneinfo
@@ -22,6 +23,9 @@ _MACROS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_SUNDAY = 7
+_TOPS = (59, 59, 23, 31, 12, _SUNDAY)
+_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 
 
@@ -57,15 +61,42 @@ def read_cron(expression: str) -> str:
     if any(re.search(r"(?<![a-z])[rh](?![a-z])", field) for field in fields):
         raise ValueError("R and H are not supported in cron expressions: servers would disagree")
     fields = ["*" if field == "?" else field for field in ["0", *fields][-6:]]
-    # 7 is Sunday too, which croniter takes only with five fields.
-    fields[5] = re.sub(r"(?<![#/\d])7(?!\d)", "0", re.sub(r"^[01]-7$", "0-6", fields[5]))
+    for field, top in zip(fields, _TOPS, strict=True):
+        if any(int(step) > top + 1 for step in re.findall(r"/(\d{1,9})", field)):
+            raise ValueError(f"the step in {field!r} is longer than its field: use `every`")
+    fields = [
+        ",".join(_plain(part, top) for part in f.split(","))
+        for f, top in zip(fields, _TOPS, strict=True)
+    ]
     try:
         _next_wall(" ".join(fields), _EPOCH.replace(year=2000))
     except CroniterBadDateError:
         raise ValueError(f"the cron expression {text!r} never fires") from None
-    except CroniterError as error:
-        raise ValueError(f"the cron expression {text!r} is invalid: {error}") from None
+    except CroniterError:
+        raise ValueError(f"the cron expression {text!r} has {_at_fault(fields)}") from None
     return " ".join(fields)
+
+
+def _at_fault(fields: list[str]) -> str:
+    """croniter's own message quotes our six fields, and names none of them."""
+    for place, name in enumerate(("second", "minute", "hour", "day", "month", "weekday")):
+        alone = " ".join(field if n == place else "*" for n, field in enumerate(fields))
+        if not croniter.is_valid(alone, second_at_beginning=True):
+            return f"an invalid {name}, {fields[place]!r}"
+    return "fields that do not go together"
+
+
+def _plain(part: str, top: int) -> str:
+    """Spells out numeric ranges: croniter reads one with equal ends, like 9-9, as every value."""
+    if top == _SUNDAY and (last := re.fullmatch(f"([0-7]|{'|'.join(_DAYS)})l", part)):
+        return f"l{_DAYS.index(last[1]) if last[1] in _DAYS else int(last[1]) % 7}"
+    if match := re.fullmatch(r"(\d+)(?:-(\d+))?(?:/([1-9]\d*))?", part):
+        first, step = int(match[1]), int(match[3] or 1)
+        if first <= (end := int(match[2] or (top if match[3] else first))) <= top:
+            return ",".join(
+                str(n % 7 if top == _SUNDAY else n) for n in range(first, end + 1, step)
+            )
+    return re.sub(r"^([a-z]{3})-\1(/\d+)?$", r"\1", re.sub(r"^7#", "0#", part))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,6 +131,13 @@ def _following(
 
 
 def _next_wall(cron: str, wall: datetime) -> datetime:
+    *clock, day, month, weekday = cron.split()
+    if not day.startswith("*") and not weekday.startswith("*"):
+        # Either matches. croniter wants both where the weekday is an nth or last one.
+        found = [_next_wall(" ".join([*clock, "*", month, weekday]), wall)]
+        with contextlib.suppress(CroniterBadDateError):
+            found.append(_next_wall(" ".join([*clock, day, month, "*"]), wall))
+        return min(found)
     times = croniter(cron, wall, second_at_beginning=True, implement_cron_bug=True)
     return _EPOCH + timedelta(seconds=times.get_next(float))
 

@@ -62,6 +62,8 @@ def check(schedule: Schedule) -> Schedule:
         schedule.timezone = cron.read_zone(schedule.timezone)
         if schedule.cron is not None:
             cron.read_cron(schedule.cron)
+        elif schedule.timezone != "UTC":
+            raise ValueError("a timezone has no effect on every or after_each: use cron")
         schedule.misfire = _choice("misfire", schedule.misfire, SKIP, ONCE, CATCH_UP)
         schedule.overlap = _choice("overlap", schedule.overlap, ALLOW, SKIP, QUEUE, REPLACE)
         _check_work(schedule)

@@ -76,7 +76,7 @@ class RunSummary(msgspec.Struct, kw_only=True):
     id: str
     name: str
     state: State
-    """`running`, and then `succeeded`, `failed` or `cancelled`."""
+    """`waiting` for an earlier tick or `running`, and then `succeeded`, `failed` or `cancelled`."""
     key: str | None
     generation: int
     schedule: str | None

@@ -4,7 +4,7 @@ import collections
 import graphlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -54,7 +54,13 @@ class Graph(msgspec.Struct):
     levels: dict[str, int]
 
 
+class _Steps(msgspec.Struct):
+    steps: dict[str, msgspec.Raw]
+
+
 _WORKFLOW = codec.Reader(WorkflowData, "workflow", Step)
+_STEP = codec.Reader(Step, "step")
+_STEPS = codec.Reader(_Steps, "workflow")
 
 
 def job_id(run: str, step: str, item: int | None = None) -> str:
@@ -62,7 +68,13 @@ def job_id(run: str, step: str, item: int | None = None) -> str:
 
 
 def read_workflow(data: bytes) -> WorkflowData:
-    workflow = _WORKFLOW.read(data, LARGEST_WORKFLOW)
+    try:
+        workflow = _WORKFLOW.read(data, LARGEST_WORKFLOW)
+    except InvalidJob as error:
+        if "$.steps[...]" in str(error):  # msgspec does not name the key.
+            for name, step in _STEPS.read(data, LARGEST_WORKFLOW).steps.items():
+                _STEP.read(bytes(step), LARGEST_WORKFLOW, f"step {name[:100]!r}")
+        raise
     json.loads(data, object_pairs_hook=_refuse_duplicates)  # msgspec keeps the last in silence.
     return workflow
 
@@ -91,6 +103,16 @@ def check(workflow: WorkflowData, more_params: tuple[str, ...] = ()) -> Graph:
         for parent in parents[name]:
             graph.children[parent].append(name)
     return graph
+
+
+def refuse_unknown_params(
+    workflow: WorkflowData, declared: Iterable[str], given: Iterable[str]
+) -> None:
+    """A misspelt param would leave the default in force."""
+    used = (name for s in workflow.steps.values() for kind, name in references(s) if kind == PARAM)
+    known = {*declared, *used}
+    for name in set(given) - known:
+        raise InvalidJob(f"the workflow has no param {name[:100]!r}{nearest(name, known)}")
 
 
 def substitute(value: Any, look_up: Callable[[str, str], Any]) -> Any:

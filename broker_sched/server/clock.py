@@ -1,6 +1,7 @@
 """Sleeps until something in the store is due: a job, a tick, or a rate limit's slot."""
 
 import asyncio
+import logging
 import math
 import time
 
@@ -10,6 +11,8 @@ from broker_sched.server.relay import Relay
 from broker_sched.server.turns import Turns
 from broker_sched.store import timing
 from broker_sched.store.database import Database
+
+log = logging.getLogger("broker_sched.server")
 
 # This also bounds how late it takes over what a dead server was waiting for.
 _LONGEST_SLEEP = 1.0
@@ -40,4 +43,12 @@ class Clock:
                 # While the broker cannot take more, jobs stay where they can be cancelled exactly.
                 await wait_for(relay.has_room, 5)
                 missed_before = max(started_at - 1, time.time() - _MISSED_AFTER)
-                await patiently(lambda: turns.take(timing.do_due, missed_before))  # noqa: B023
+                await _do_due(turns, missed_before)
+
+
+async def _do_due(turns: Turns, missed_before: float) -> None:
+    try:
+        await patiently(lambda: turns.take(timing.do_due, missed_before))
+    except Exception:  # The tracker and the requests go on, so that an operator can step in.
+        log.exception("the clock failed; trying again")
+        await asyncio.sleep(_LONGEST_SLEEP)

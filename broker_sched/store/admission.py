@@ -1,5 +1,6 @@
 """Takes in jobs that have a key, a time or limits. A job may come any number of times."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -13,12 +14,13 @@ from broker_sched.model.states import Reason, State
 from broker_sched.store import cancelling, release
 from broker_sched.store.release import Held
 from broker_sched.store.schema import aliases, askers, jobs
-from broker_sched.store.sql import Bulk, among, each, skip_existing
+from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
 from broker_sched.store.turn import Turn
 
-_ranks = sa.select(jobs.c.id, jobs.c.generation, jobs.c.attempt, jobs.c.phase).where(
-    among(jobs.c.id)
+_ranks = sa.select(
+    *(jobs.c[n] for n in ("id", "generation", "attempt", "phase", "state", "is_open"))
 )
+_ranks = _ranks.where(among(jobs.c.id))
 _keyed = sa.select(jobs.c.task, jobs.c.key, jobs.c.id, jobs.c.properties).where(
     among(jobs.c.key), jobs.c.key.is_not(None)
 )
@@ -34,9 +36,7 @@ _waiting_askers = (
 
 def admit(turn: Turn, arrivals: Sequence[Held]) -> None:
     connection = turn.connection
-    ranks = {
-        job_id: tuple(rank) for job_id, *rank in each(connection, _ranks, {a.id for a in arrivals})
-    }
+    ranks = {row.id: _rank(row) for row in each(connection, _ranks, {a.id for a in arrivals})}
     keys = {a.key for a in arrivals if a.key is not None}
     firsts = {(r.task, r.key): (r.id, r.properties) for r in each(connection, _keyed, keys)}
     fresh: dict[str, Held] = {}
@@ -67,6 +67,13 @@ def tell_duplicates(turn: Turn, ids: Sequence[str]) -> None:
         release.answer(turn, r.address, r.id, State(r.state), r.reason, error, r.result)
         answered.add(r.id)
     each(turn.connection, askers.delete().where(among(askers.c.job_id)), answered)
+
+
+def _rank(row: Row) -> tuple[float, ...]:
+    """A second execution's retry must not reopen a job whose end has had its consequences."""
+    if row.state == State.SUCCEEDED or row.is_open is False:
+        return row.generation, math.inf
+    return row.generation, row.attempt, row.phase
 
 
 def _lead_to_first(turn: Turn, duplicates: list[tuple[Held, str]]) -> None:

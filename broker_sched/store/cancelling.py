@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from broker_sched.model import codec
 from broker_sched.model.control import Cancelled, CancelOutcome, PickJob
-from broker_sched.model.events import PHASE_DEAD_LETTER
+from broker_sched.model.events import PHASE_DEAD_LETTER, PHASE_ENDED
 from broker_sched.model.message import persistent
 from broker_sched.model.notices import JOB, KEPT_SECONDS, QUEUE, RUN, Notice, Notices
 from broker_sched.model.outcome import failure
@@ -19,6 +19,8 @@ from broker_sched.store.turn import Turn
 
 KEY = "key"
 CAUSE = "it was cancelled"
+
+_SAFELY_AHEAD = 10
 
 IN_THE_STORE = (State.SCHEDULED, State.WAITING)
 IN_THE_BROKER = (State.QUEUED, State.RETRYING)
@@ -41,7 +43,7 @@ def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
         announce(
             turn, Notice(JOB, pick.id) if pick.id else Notice(KEY, key_name(pick.task, pick.key))
         )
-        return Cancelled("pending", pick.id)
+        return Cancelled("pending", None)
     outcome: CancelOutcome
     if State(row.state).is_final and row.phase >= PHASE_DEAD_LETTER:
         outcome = "already_finished"
@@ -57,7 +59,17 @@ def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
 
 
 def cancel_provisionally(turn: Turn, ids: Sequence[str]) -> None:
-    """The row keeps its rank, so that a worker's word on the job replaces this."""
+    """The row ranks low enough that a worker's word on the job replaces this."""
+    connection = turn.connection
+    retrying = among(jobs.c.id), jobs.c.state == str(State.RETRYING)
+    asleep = sa.select(jobs.c.id).where(*retrying, jobs.c.retry_at > turn.now + _SAFELY_AHEAD)
+    far_off = {job_id for (job_id,) in each(connection, asleep, ids)}
+    # What waits in the retry ladder is the next attempt.
+    following = jobs.update().values(attempt=jobs.c.attempt + 1, phase=0, started_at=None)
+    each(connection, following.where(*retrying, jobs.c.phase == PHASE_ENDED), ids)
+    # The notice will be there first, so its run or schedule need not wait out the backoff.
+    release.end(turn, far_off, State.CANCELLED, Reason.CANCELLED, CAUSE, phase=PHASE_DEAD_LETTER)
+    ids = [job_id for job_id in ids if job_id not in far_off]
     error = failure(Reason.CANCELLED, CAUSE).error
     assert error is not None
     values = {"state": str(State.CANCELLED), "finished_at": turn.now, "retry_at": None}
@@ -81,7 +93,8 @@ def announce(turn: Turn, notice: Notice) -> None:
 
 def repeat_notices(turn: Turn) -> None:
     """Forgets the cancels that are done with, and repeats the rest before the stream drops them."""
-    unsure = jobs.c.phase < PHASE_DEAD_LETTER, jobs.c.generation <= notices.c.version
+    may_come = (jobs.c.phase < PHASE_ENDED) | (jobs.c.state == str(State.RETRYING))
+    unsure = may_come, jobs.c.generation <= notices.c.version
     matters = sa.or_(
         notices.c.kind == QUEUE,
         sa.and_(notices.c.kind == JOB, sa.exists().where(jobs.c.id == notices.c.name, *unsure)),

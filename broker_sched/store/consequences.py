@@ -30,7 +30,7 @@ _close = (
 
 def conclude(turn: Turn) -> None:
     for _ in range(_MOST_ROUNDS):
-        if not (turn.ended_jobs or turn.ended_ticks or turn.changed_limits):
+        if not (turn.ended_jobs or turn.ended_ticks or turn.changed_limits or turn.changed_lines):
             return
         ids, turn.ended_jobs = turn.ended_jobs, []
         _follow(turn, each(turn.connection, _close, set(ids)))

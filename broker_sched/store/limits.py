@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from broker_sched.model.events import Event
 from broker_sched.model.limits import Need, read_needs
 from broker_sched.store import release
-from broker_sched.store.schema import jobs, slots
-from broker_sched.store.sql import Bulk, Row, among, chunks, each, skip_existing
+from broker_sched.store.schema import jobs, lines, slots
+from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
 from broker_sched.store.turn import Turn
 
 _take = Bulk(slots, on_conflict=skip_existing)
@@ -17,17 +17,28 @@ _held_by = slots.select().where(among(slots.c.job_id), slots.c.frees_at.is_(None
 _this_slot = [slots.c[name] == sa.bindparam(f"its_{name}") for name in slots.primary_key.c.keys()]  # noqa: SIM118
 _free = slots.delete().where(*_this_slot)
 _time = slots.update().where(*_this_slot).values(frees_at=sa.bindparam("moment"))
-_blocked = jobs.c.blocked_on == sa.bindparam("limit")
+_blocked = jobs.c.blocked_on == sa.bindparam("line")
 _top_priority = sa.select(sa.func.max(jobs.c.priority)).where(
     _blocked, jobs.c.priority < sa.bindparam("below")
 )
 _in_line = (
-    sa.select(jobs.c.seq, jobs.c.id, jobs.c.generation, jobs.c.attempt, jobs.c.needs)
+    sa.select(jobs.c.seq, jobs.c.id, jobs.c.generation, jobs.c.attempt)
     .where(_blocked, jobs.c.priority == sa.bindparam("rank"), jobs.c.seq > sa.bindparam("after"))
     .order_by(jobs.c.seq)
     .limit(sa.bindparam("most"))
 )
-_move = jobs.update().where(among(jobs.c.id)).values(blocked_on=sa.bindparam("limit"))
+_best_lines = lines.select().where(lines.c.blocked_on == sa.bindparam("limit"))
+_best_lines = _best_lines.order_by(lines.c.rank, lines.c.seq).limit(2)
+_remove_line = lines.delete().where(lines.c.name == sa.bindparam("line"))
+_save_line = Bulk(
+    lines,
+    on_conflict=lambda insert: insert.on_conflict_do_update(
+        index_elements=["name"], set_={n: insert.excluded[n] for n in ("blocked_on", "rank", "seq")}
+    ),
+)
+
+Place = tuple[int, int]
+"""A job's priority, negated, and its age: the lowest goes first."""
 
 
 def observe(turn: Turn, events: Sequence[Event]) -> None:
@@ -55,44 +66,59 @@ def free_lapsed(turn: Turn) -> None:
 
 
 def grant(turn: Turn) -> None:
-    """Serves each changed limit's line. A job that another limit stops moves to that line."""
-    counts: dict[str, int] = {}
-
-    def is_full(need: Need) -> bool:
-        if need.key not in counts:
-            counts[need.key] = turn.connection.scalar(_taken, {"limit": need.key}) or 0
-        return counts[need.key] >= need.count
-
+    """Serves the lines that each changed limit stopped. If another stops one, it moves there."""
+    for name, packed in turn.changed_lines.items():
+        if first := next(_line(turn, name), None):
+            key = read_needs(packed)[0].key
+            _save_line.run(turn.connection, [(name, key, *first[0], packed)])
+            turn.changed_limits.add(key)
+    turn.changed_lines.clear()
+    used: dict[str, int] = {}
     while turn.changed_limits:
         key = turn.changed_limits.pop()
-        granted, taken = [], []
-        moved: dict[str, list[str]] = {}
-        for row in _line(turn, key):
-            needs = read_needs(row.needs)
-            full = [need.key for need in needs if is_full(need)]
-            if key in full:
-                break
-            if full:
-                moved.setdefault(full[0], []).append(row.id)
-                continue
-            granted.append(row.id)
+        while best := turn.connection.execute(_best_lines, {"limit": key}).all():
+            line, needs = best[0], read_needs(best[0].needs)
             for need in needs:
-                counts[need.key] += 1
-                taken.append((row.id, row.generation, row.attempt, need.key, need.period, None))
-        _take.run(turn.connection, taken)
-        for other, ids in moved.items():
-            each(turn.connection, _move, ids, limit=other)
-        for ids in chunks(granted):
-            release.advance(turn, release.load(turn, ids), granted=True)
+                if need.key not in used:
+                    used[need.key] = turn.connection.scalar(_taken, {"limit": need.key}) or 0
+            free = {need.key: need.count - used[need.key] for need in needs}
+            if free[key] <= 0:
+                break
+            if (room := min(free.values())) <= 0:
+                other = min(free, key=free.__getitem__)
+                _save_line.run(
+                    turn.connection, [(line.name, other, line.rank, line.seq, line.needs)]
+                )
+                continue
+            rival = (best[1].rank, best[1].seq) if best[1:] else None
+            served = _serve(turn, line, needs, min(room, 500), rival)
+            for need in needs:
+                used[need.key] += served
 
 
-def _line(turn: Turn, key: str) -> Iterator[Row]:
-    """By priority, then by age. It reads little at first, since mostly one slot is free."""
+def _serve(turn: Turn, line: Row, needs: list[Need], room: int, rival: Place | None) -> int:
+    """Releases the line's jobs while there is room, and they come before the next line's first."""
+    served: list[Row] = []
+    for place, job in _line(turn, line.name):
+        if len(served) == room or (rival is not None and place > rival):
+            _save_line.run(turn.connection, [(line.name, line.blocked_on, *place, line.needs)])
+            break
+        served.append(job)
+    else:
+        turn.connection.execute(_remove_line, {"line": line.name})
+    taken = [(j.id, j.generation, j.attempt, n.key, n.period, None) for j in served for n in needs]
+    _take.run(turn.connection, taken)
+    release.advance(turn, release.load(turn, [job.id for job in served]), granted=True)
+    return len(served)
+
+
+def _line(turn: Turn, name: str) -> Iterator[tuple[Place, Row]]:
+    """It reads little at first, since mostly one slot is free."""
     run, rank, most = turn.connection.execute, 11, 4
-    while (rank := run(_top_priority, {"limit": key, "below": rank}).scalar_one()) is not None:
+    while (rank := run(_top_priority, {"line": name, "below": rank}).scalar_one()) is not None:
         after = 0
         while rows := run(
-            _in_line, {"limit": key, "rank": rank, "after": after, "most": most}
+            _in_line, {"line": name, "rank": rank, "after": after, "most": most}
         ).all():
-            yield from rows
+            yield from (((-rank, row.seq), row) for row in rows)
             after, most = rows[-1].seq, min(most * 4, 1000)

@@ -1,5 +1,6 @@
 """The one path from a row to a message, and the ending of jobs that never get there."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ from broker_sched.amqp.forwarding import forwarded, unpack_properties
 from broker_sched.model import codec
 from broker_sched.model.events import PHASE_ENDED, Event, phase_of_restart, reply_body
 from broker_sched.model.job import DEFAULT_QUEUE, Job, identify
-from broker_sched.model.limits import read_needs
 from broker_sched.model.marks import Marks, read_marks
 from broker_sched.model.message import Message, persistent, reply
 from broker_sched.model.outcome import Error, failure
@@ -122,8 +122,8 @@ def advance(turn: Turn, rows: Sequence[Held], *, granted: bool = False) -> None:
             row.due_at = turn.due(min(row.run_at, row.expires_at or row.run_at))
         elif row.needs and not granted:
             row.state, row.due_at = State.WAITING, turn.due(row.expires_at)
-            row.blocked_on = read_needs(row.needs)[0].key
-            turn.changed_limits.add(row.blocked_on)
+            row.blocked_on = hashlib.sha256(row.needs).hexdigest()[:32]
+            turn.changed_lines[row.blocked_on] = row.needs
         else:
             row.state = State.QUEUED
             turn.messages.append(_message(turn, row, granted))

@@ -59,6 +59,9 @@ def submit(
         same |= sa.and_(runs.c.key == data.key, runs.c.name == data.name)
     if earlier := connection.scalar(sa.select(runs.c.id).where(same).limit(1)):
         return str(earlier)
+    ids = [job_id(run_id, name) for name in data.steps]
+    for (taken,) in each(connection, sa.select(jobs.c.id).where(among(jobs.c.id)), ids):
+        raise RequestFailed(f"a job has the id {taken!r}, which this run needs", "conflict")
     connection.execute(
         runs.insert(),
         {"id": run_id, "name": data.name, "key": data.key, "schedule": schedule, "tick": tick}
@@ -107,6 +110,9 @@ def jobs_ended(turn: Turn, run_id: str, ended: Sequence[Row]) -> None:
 
 def cancel(turn: Turn, run_id: str) -> Cancelled:
     run = get(turn, run_id)
+    if run.state == State.WAITING:  # A tick in line.
+        _end(turn, run, str(State.CANCELLED))
+        return Cancelled("cancelled", run_id)
     if run.state != State.RUNNING:
         return Cancelled("already_finished", run_id)
     query = sa.select(jobs.c.id, jobs.c.state, jobs.c.phase).where(*_unfinished(run))
@@ -126,13 +132,23 @@ def cancel(turn: Turn, run_id: str) -> Cancelled:
 
 
 def cancel_job_or_fan_out(turn: Turn, pick: PickJob) -> Cancelled:
-    """Cancelling a `for_each` step cancels its jobs."""
-    gathering = jobs.c.id == pick.id, jobs.c.state == str(State.RUNNING), jobs.c.phase == 0
-    step = turn.connection.execute(sa.select(jobs.c.run_id, jobs.c.step).where(*gathering)).first()
-    if step is None or step.run_id is None:
+    """Cancelling a `for_each` step cancels its jobs, and it ends when they have."""
+    # Neither a step that gathers nor an item that is held back was ever released.
+    this = jobs.c.id == pick.id, jobs.c.phase == 0, jobs.c.run_id.is_not(None)
+    query = sa.select(jobs.c.id, jobs.c.state, jobs.c.run_id, jobs.c.step, jobs.c.item).where(*this)
+    row = turn.connection.execute(query).first()
+    if row is not None and row.state == State.WAITING and row.item is not None:
+        starting.cancel_held_back(turn, get(turn, row.run_id), row.step, [row.id])
+        return Cancelled("cancelled", row.id)
+    if row is None or row.state != State.RUNNING:
         return cancelling.cancel_job(turn, pick)
-    for item in starting.unfinished_items(turn, get(turn, step.run_id), step.step):
-        cancelling.cancel_job(turn, PickJob(item))
+    turn.connection.execute(jobs.update().where(*this).values(reason=str(Reason.CANCELLED)))
+    run = get(turn, row.run_id)
+    items = starting.unfinished_items(turn, run, row.step)
+    starting.cancel_held_back(turn, run, row.step, [item.id for item in items if not item.phase])
+    for item in items:
+        if item.phase:
+            cancelling.cancel_job(turn, PickJob(item.id))
     return Cancelled("already_started", pick.id)
 
 
@@ -141,6 +157,8 @@ def resume(turn: Turn, run_id: str) -> None:
     run, connection = get(turn, run_id), turn.connection
     if run.state == State.SUCCEEDED:
         return
+    if not connection.scalar(sa.select(sa.exists().where(steps.c.run_id == run_id))):
+        raise RequestFailed(f"run {run_id!r} is a tick that has not started", "conflict")
     if run.state == State.RUNNING or connection.scalar(
         sa.select(jobs.c.id).where(*_unfinished(run)).limit(1)
     ):

@@ -16,7 +16,7 @@ from broker_sched.model.schedule import MOST_TICKS, Schedule, ScheduleStatus, ti
 from broker_sched.model.times import moment
 from broker_sched.settings import MIB
 from broker_sched.store import ticking
-from broker_sched.store.schema import schedules, ticks
+from broker_sched.store.schema import schedules
 from broker_sched.store.sql import Bulk, Row, among, each
 from broker_sched.store.ticking import read_schedule
 from broker_sched.store.turn import Turn
@@ -40,9 +40,10 @@ def put(turn: Turn, wanted: Sequence[Schedule], app: str | None = None) -> int:
     for schedule in wanted:
         old, spec = known.get(schedule.name), codec.encode(schedule)
         codec.check_limits(spec, f"schedule {schedule.name!r}", turn.max_job_size - 200)
-        if old is not None and app is not None and old.app not in (app, None):
+        if old is not None and app is not None and old.app != app:
+            origin = f"belongs to app {old.app!r}" if old.app else "was made at run time"
             raise RequestFailed(
-                f"schedule {schedule.name!r} belongs to app {old.app!r}, not {app!r}: "
+                f"app {app!r} declares schedule {schedule.name!r}, which {origin}: "
                 "remove it first, or choose another name",
                 "conflict",
             )
@@ -62,6 +63,8 @@ def edit(turn: Turn, params: EditSchedule) -> None:
     for alternatives in (_TIMING, ("job", "workflow")):
         if params.changes.keys() & alternatives:
             fields = {name: value for name, value in fields.items() if name not in alternatives}
+    if params.changes.keys() & {"every", "after_each"}:
+        fields.pop("timezone", None)
     edited = codec.encode(fields | params.changes | {"name": params.name})
     put(turn, [rules.check(_SCHEDULE.read(edited, turn.max_job_size))])
 
@@ -83,6 +86,7 @@ def set_paused(turn: Turn, name: str, is_paused: bool) -> None:
         next_at = None if is_paused else _first_tick(turn, read_schedule(row.spec))
         change = schedules.update().values(paused=is_paused, next_at=next_at)
         turn.connection.execute(change.where(schedules.c.name == name))
+        ticking.hold_line(turn, name, is_paused)
 
 
 def trigger(turn: Turn, name: str) -> list[str]:
@@ -154,5 +158,5 @@ def _first_tick(turn: Turn, schedule: Schedule) -> float | None:
 
 
 def _remove(turn: Turn, names: set[str]) -> None:
-    each(turn.connection, ticks.delete().where(among(ticks.c.schedule)), names)
+    ticking.drop_lines(turn, names)
     each(turn.connection, schedules.delete().where(among(schedules.c.name)), names)

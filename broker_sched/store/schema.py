@@ -62,7 +62,7 @@ jobs = Table(
     Column("tick", Double),
     Column("run_at", Double),
     Column("expires_at", Double),
-    # When the clock must look at it next, and the limit that it waits for.
+    # When the clock must look at it next, and the line that it waits in for its limits.
     Column("due_at", Double),
     Column("blocked_on", Text),
     # Whether what follows from its end is still to be done.
@@ -124,6 +124,19 @@ askers = Table(
     metadata,
     Column("job_id", Text, primary_key=True),
     Column("address", LargeBinary, primary_key=True),
+)
+
+# The jobs that need the same slots form a line, which their `blocked_on` names.
+lines = Table(
+    "lines",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("blocked_on", Text, nullable=False),
+    # Of its first job: the priority, negated, and the age.
+    Column("rank", Integer, nullable=False),
+    Column("seq", BigInteger, nullable=False),
+    Column("needs", LargeBinary, nullable=False),
+    Index("lines_by_limit", "blocked_on", "rank", "seq"),
 )
 
 slots = Table(
@@ -208,5 +221,7 @@ ticks = Table(
     metadata,
     Column("schedule", Text, primary_key=True),
     Column("tick", Double, primary_key=True),
-    Column("is_started", Boolean, nullable=False),
+    # started, queued, or held by a pause.
+    Column("state", Text, nullable=False),
+    Index("ticks_in_line", "schedule", "state", "tick"),
 )

@@ -13,6 +13,7 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.workflow import MOST_ITEMS, PARAM, RESULT, Step, job_id
 from broker_sched.settings import MIB
 from broker_sched.store import release
+from broker_sched.store.cancelling import CAUSE
 from broker_sched.store.release import Held
 from broker_sched.store.schema import jobs, runs, steps
 from broker_sched.store.sql import Row, among, each
@@ -27,7 +28,7 @@ _size = sa.func.coalesce(sa.func.sum(sa.func.length(jobs.c.result)), 0)
 _sizes = sa.select(_size).where(among(jobs.c.id))
 _results = sa.select(jobs.c.id, jobs.c.result).where(among(jobs.c.id))
 _outcomes = sa.select(jobs.c.id, jobs.c.state, jobs.c.error).where(among(jobs.c.id))
-_states = sa.select(jobs.c.id, jobs.c.state).where(among(jobs.c.id))
+_reasons = sa.select(jobs.c.reason).where(among(jobs.c.id))
 
 
 def row_for(run: Row, name: str, job: Job, now: float, item: int | None = None) -> Held:
@@ -67,10 +68,21 @@ def items_ended(turn: Turn, run: Row, name: str, count: int) -> None:
         _gather(turn, run, name, read_step(spec))
 
 
-def unfinished_items(turn: Turn, run: Row, name: str) -> list[str]:
+def unfinished_items(turn: Turn, run: Row, name: str) -> Sequence[Row]:
     unfinished = [str(state) for state in State if not state.is_final]
-    query = sa.select(jobs.c.id).where(*_items(run, name), jobs.c.state.in_(unfinished))
-    return list(turn.connection.scalars(query))
+    query = sa.select(jobs.c.id, jobs.c.phase).where(
+        *_items(run, name), jobs.c.state.in_(unfinished)
+    )
+    return turn.connection.execute(query).all()
+
+
+def cancel_held_back(turn: Turn, run: Row, name: str, ids: list[str]) -> None:
+    """They never had a place under `max_parallel`, so their end must free none."""
+    release.end(turn, ids, State.CANCELLED, Reason.CANCELLED, CAUSE, is_open=False)
+    this = steps.c.run_id == run.id, steps.c.name == name
+    turn.connection.execute(
+        steps.update().where(*this).values(open_items=steps.c.open_items - len(ids))
+    )
 
 
 def _resolve(turn: Turn, run: Row, step: Step) -> tuple[list[Any], dict[str, Any], Any]:
@@ -163,8 +175,9 @@ def _fan_out(
 
 def _gather(turn: Turn, run: Row, name: str, step: Step) -> None:
     connection, own = turn.connection, [job_id(run.id, name)]
-    if each(connection, _states, own)[0].state != State.RUNNING:
-        return  # It was cancelled.
+    if each(connection, _reasons, own)[0].reason == Reason.CANCELLED:
+        release.end(turn, own, State.CANCELLED, Reason.CANCELLED, CAUSE)
+        return
     unhappy = sa.select(jobs.c.id).where(*_items(run, name), jobs.c.state != str(State.SUCCEEDED))
     failed = [] if step.allow_failures else connection.scalars(unhappy.order_by(jobs.c.item)).all()
     if failed:

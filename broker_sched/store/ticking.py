@@ -26,6 +26,7 @@ read_schedule = msgspec.json.Decoder(Schedule).decode
 
 Tick = tuple[Schedule, float]
 
+_STARTED, _QUEUED, _HELD = "started", "queued", "held"
 _CHUNK = 1000
 _due = sa.select(schedules.c.name, schedules.c.next_at, schedules.c.spec)
 _due = (
@@ -92,9 +93,6 @@ def fire(turn: Turn, wanted: Sequence[Tick], *, in_line: bool = False) -> list[s
         for table in (jobs, run_rows)
         for (found,) in each(turn.connection, sa.select(table.c.id).where(among(table.c.id)), ids)
     }
-    careful = {schedule.name for schedule, _ in wanted if schedule.overlap != ALLOW}
-    in_store = sa.select(ticks.c.schedule, ticks.c.tick).where(among(ticks.c.schedule))
-    known.update(tick_id(*row) for row in each(turn.connection, in_store, careful))
     unhindered = []
     for (schedule, tick), its_id in zip(wanted, ids, strict=True):
         if its_id in known:
@@ -109,46 +107,73 @@ def fire(turn: Turn, wanted: Sequence[Tick], *, in_line: bool = False) -> list[s
 
 
 def tick_ended(turn: Turn, name: str, tick: float) -> None:
-    connection, its = turn.connection, ticks.c.schedule == name
-    if not connection.execute(ticks.delete().where(its, ticks.c.tick == tick)).rowcount:
+    this = ticks.c.schedule == name, ticks.c.tick == tick
+    if turn.connection.execute(ticks.delete().where(*this)).rowcount:
+        go_on(turn, name)
+
+
+def go_on(turn: Turn, name: str) -> None:
+    """Starts what waits for the schedule's last tick to end, if that has."""
+    if is_under_way(turn, name):
         return
-    row = connection.execute(schedules.select().where(_named), {"schedule": name}).one()
+    row = turn.connection.execute(schedules.select().where(_named), {"schedule": name}).one()
     schedule = read_schedule(row.spec)
-    first = ticks.select().where(its).order_by(ticks.c.is_started.desc(), ticks.c.tick).limit(1)
-    if (following := connection.execute(first).first()) is None:
-        if schedule.after_each is not None and not row.paused:
-            values = {"following": turn.due(turn.now + schedule.after_each), "latest": None}
-            connection.execute(_move_on, values | {"schedule": name})
-    elif not following.is_started:
-        connection.execute(
-            ticks.update().where(its, ticks.c.tick == following.tick).values(is_started=True)
-        )
-        _start(turn, [(schedule, following.tick)])
+    if (tick := _first(turn, name, _QUEUED)) is not None:
+        this = ticks.c.schedule == name, ticks.c.tick == tick
+        turn.connection.execute(ticks.update().where(*this).values(state=_STARTED))
+        for table in (jobs, run_rows):  # The schedule may have been edited since.
+            turn.connection.execute(table.delete().where(table.c.id == tick_id(name, tick)))
+        _start(turn, [(schedule, tick)])
+    elif schedule.after_each is not None and not row.paused and row.next_at is None:
+        values = {"following": turn.due(turn.now + schedule.after_each), "latest": None}
+        turn.connection.execute(_move_on, values | {"schedule": name})
+
+
+def hold_line(turn: Turn, name: str, is_paused: bool) -> None:
+    """A pause holds the ticks that are in line. A backfill during the pause still runs."""
+    before, after = (_QUEUED, _HELD) if is_paused else (_HELD, _QUEUED)
+    those = ticks.c.schedule == name, ticks.c.state == before
+    turn.connection.execute(ticks.update().where(*those).values(state=after))
+    go_on(turn, name)
+
+
+def drop_lines(turn: Turn, names: set[str]) -> None:
+    """Cancels the ticks that are in line, and forgets those under way."""
+    dropped = ticks.delete().where(among(ticks.c.schedule)).returning(*ticks.c)
+    for name, tick, state in each(turn.connection, dropped, names):
+        if state != _STARTED:
+            _cancel(turn, tick_id(name, tick))
 
 
 def is_under_way(turn: Turn, name: str) -> bool:
-    query = sa.select(ticks.c.tick).where(ticks.c.schedule == name).limit(1)
-    return turn.connection.scalar(query) is not None
+    return _first(turn, name, _STARTED) is not None
+
+
+def _first(turn: Turn, name: str, state: str) -> float | None:
+    query = sa.select(sa.func.min(ticks.c.tick)).where(
+        ticks.c.schedule == name, ticks.c.state == state
+    )
+    first: float | None = turn.connection.scalar(query)
+    return first
 
 
 def _fire_with_care(turn: Turn, schedule: Schedule, tick: float, overlap: str) -> None:
-    name, is_busy = schedule.name, is_under_way(turn, schedule.name)
-    if is_busy and overlap == SKIP:
-        _record_skip(turn, schedule, tick)
+    name = schedule.name
+    running = _first(turn, name, _STARTED)
+    if running is not None and overlap == SKIP:
+        _record(turn, schedule, tick, State.SKIPPED)
         return
-    if is_busy and overlap == REPLACE:
-        ousted = (
-            ticks.delete()
-            .where(ticks.c.schedule == name)
-            .returning(ticks.c.tick, ticks.c.is_started)
+    if running is not None and overlap == REPLACE:
+        turn.connection.execute(
+            ticks.delete().where(ticks.c.schedule == name, ticks.c.tick == running)
         )
-        for earlier, is_started in turn.connection.execute(ousted).all():
-            if is_started:
-                _cancel(turn, tick_id(name, earlier))
-        is_busy = False
-    _open.run(turn.connection, [(name, tick, not is_busy)])
-    if not is_busy:
+        _cancel(turn, tick_id(name, running))
+        running = None
+    _open.run(turn.connection, [(name, tick, _STARTED if running is None else _QUEUED)])
+    if running is None:
         _start(turn, [(schedule, tick)])
+    else:
+        _record(turn, schedule, tick, State.WAITING)
 
 
 def _cancel(turn: Turn, its_id: str) -> None:
@@ -158,17 +183,19 @@ def _cancel(turn: Turn, its_id: str) -> None:
         cancelling.cancel_job(turn, PickJob(its_id))
 
 
-def _record_skip(turn: Turn, schedule: Schedule, tick: float) -> None:
-    its_id = tick_id(schedule.name, tick)
+def _record(turn: Turn, schedule: Schedule, tick: float, state: State) -> None:
+    """A tick that does not start now has a record too, which can be awaited or cancelled."""
+    its_id, is_skipped = tick_id(schedule.name, tick), state is State.SKIPPED
     if schedule.workflow is None:
         release.write(turn, [_job(turn, schedule, tick)])
-        release.end(turn, [its_id], State.SKIPPED, Reason.OVERLAP, "the tick before had not ended")
+        if is_skipped:
+            release.end(turn, [its_id], state, Reason.OVERLAP, "the tick before had not ended")
         return
     turn.connection.execute(
         run_rows.insert(),
         {"id": its_id, "name": schedule.workflow.name, "schedule": schedule.name, "tick": tick}
-        | {"state": str(State.SKIPPED), "verdict": str(State.SKIPPED), "generation": 1}
-        | {"open_steps": 0, "submitted_at": turn.now, "finished_at": turn.now}
+        | {"state": str(state), "verdict": str(state), "generation": 1, "open_steps": 0}
+        | {"submitted_at": turn.now, "finished_at": turn.now if is_skipped else None}
         | {"meta": b"null", "params": b"{}"},
     )
 

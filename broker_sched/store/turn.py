@@ -30,6 +30,7 @@ class Turn:
         self.ended_jobs: list[str] = []
         self.ended_ticks: list[tuple[str, float]] = []
         self.changed_limits: set[str] = set()
+        self.changed_lines: dict[str, bytes] = {}
 
     def due(self, moment: float | None) -> float | None:
         if moment is not None and moment < self.due_at:

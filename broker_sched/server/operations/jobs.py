@@ -62,7 +62,7 @@ async def list_(context: Context, params: ListJobs) -> Page:
 async def cancel(context: Context, params: PickJob) -> Cancelled:
     await context.freshen(2)
     answer = await context.turns.take(runs.cancel_job_or_fan_out, params)
-    log.info("cancel of job %r: %s", answer.id, answer.outcome)
+    log.info("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
     return answer
 
 

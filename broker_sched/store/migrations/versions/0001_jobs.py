@@ -124,6 +124,16 @@ def upgrade() -> None:
     )
     op.create_index("jobs_by_state", "jobs", ["state", "seq"])
     op.create_table(
+        "lines",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("blocked_on", sa.Text(), nullable=False),
+        sa.Column("rank", sa.Integer(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("needs", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_index("lines_by_limit", "lines", ["blocked_on", "rank", "seq"])
+    op.create_table(
         "notices",
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -228,6 +238,7 @@ def upgrade() -> None:
         "ticks",
         sa.Column("schedule", sa.Text(), nullable=False),
         sa.Column("tick", sa.Double(), nullable=False),
-        sa.Column("is_started", sa.Boolean(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("schedule", "tick"),
     )
+    op.create_index("ticks_in_line", "ticks", ["schedule", "state", "tick"])
