@@ -47,8 +47,8 @@ class Follower:
         self._queue_versions.clear()
 
         def on_message(_: object, method: Any, __: object, body: bytes) -> None:
-            if method.delivery_tag % (_PREFETCH // 2) == 0:
-                channel.pika.basic_ack(method.delivery_tag, multiple=True)
+            # At once: one that stayed unacknowledged would run into the consumer timeout.
+            channel.pika.basic_ack(method.delivery_tag)
             try:
                 notices = _read(body).notices
             except (ValueError, RecursionError):
