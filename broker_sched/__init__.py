@@ -1,4 +1,4 @@
-"""A task scheduler on RabbitMQ. These names, and those of `broker_sched.hooks`, are public."""
+"""A task scheduler on RabbitMQ. These names are public, and those of `hooks` and `testing`."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ from broker_sched.model.errors import (
     SubmitUnconfirmed,
 )
 from broker_sched.model.priority import Priority
-from broker_sched.model.retry import Retry, RetryLater
+from broker_sched.model.retry import GiveUp, Retry, RetryLater
 from broker_sched.model.states import State
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from broker_sched.client.blocking import Client
     from broker_sched.client.handles import AsyncJobHandle, JobHandle
     from broker_sched.client.runs import AsyncRunHandle, RunHandle
+    from broker_sched.model.fleet import Stats
     from broker_sched.model.job import Job
     from broker_sched.model.limits import Limit
     from broker_sched.model.status import JobStatus, RunStatus
@@ -48,6 +49,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "CurrentJob",
+    "GiveUp",
     "InvalidJob",
     "Job",
     "JobCancelled",
@@ -68,6 +70,7 @@ __all__ = [
     "RunStatus",
     "ServerUnavailable",
     "State",
+    "Stats",
     "Step",
     "SubmitUnconfirmed",
     "Task",
@@ -89,6 +92,7 @@ _HOMES = {
     "Limit": "model.limits",
     "RunHandle": "client.runs",
     "RunStatus": "model.status",
+    "Stats": "model.fleet",
     "Step": "workflow",
     "Task": "task",
     "Workflow": "workflow",

@@ -11,6 +11,7 @@ from broker_sched.client.handles import JobHandle
 from broker_sched.client.runs import RunHandle, WorkflowLike
 from broker_sched.model import codec, schedule
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
+from broker_sched.model.fleet import Stats
 from broker_sched.model.job import DEFAULT_QUEUE, Job
 from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority
@@ -185,6 +186,9 @@ class App(BaseApp):
     def run(self, run_id: object) -> RunHandle:
         return self._client().run(run_id)
 
+    def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
+        return self._client().stats(window=window, queue=queue)
+
     @contextlib.contextmanager
     def running(self, *, concurrency: int = 8, grace: float = 60) -> Iterator[Self]:
         """Embeds a worker and a server, and a private broker if no other is found.
@@ -204,7 +208,7 @@ class App(BaseApp):
         """Made late, so that importing an app reads no settings."""
         if not self._made:
             client = Client(**self._given)
-            client._queues = self._queues
+            client._queues, client._sealer.plugins = self._queues, self._registry.plugins
             self._made.setdefault("client", client)  # Atomic, and safe in a fork, unlike a lock.
         return self._made["client"]
 

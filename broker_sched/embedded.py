@@ -31,9 +31,9 @@ class _Scheduler:
 
     async def start(self) -> None:
         registry, settings = self._app._registry, self._app._settings
-        self._server = Server(settings, registry.queues())
+        self._server = Server(self._app)
         try:
-            await self._server.start(loading.declared(self._app))
+            await self._server.start()
             self._duties.start(self._server.work())
         except AnotherServer:
             log.info("the namespace has a server already, which records this worker's jobs")

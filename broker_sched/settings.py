@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import dotenv
 import filelock
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from broker_sched.model.errors import ConfigError, nearest
 from broker_sched.model.times import read_duration
@@ -23,10 +23,22 @@ MIB = 1024 * 1024
 # A job and its result can share one event, and RabbitMQ 4 takes 16 MiB.
 LARGEST_SIZE = 6 * MIB
 
+_EXPECTED = {
+    "namespace": "expected 1 to 64 letters, digits or any of '_.-'",
+    "http_port": "expected 0 to 65535, or off",
+    "trace_url": "expected a URL like http://localhost:16686/trace/{trace_id}",
+}
+
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if type(value) is str else value)
 _Duration = BeforeValidator(lambda value: read_duration(value) if type(value) is str else value)
 Seconds = Annotated[float, Field(gt=0, le=1e9), _Duration]
 Size = Annotated[int, Field(ge=1024, le=LARGEST_SIZE)]
+_Listed = BeforeValidator(
+    lambda value: re.findall(r"[^\s,]+", value.lower()) if type(value) is str else value
+)
+_Stripped = BeforeValidator(lambda value: value.strip() if type(value) is str else value)
+Token = Annotated[SecretStr, Field(min_length=1), _Stripped]
+Words = Annotated[tuple[str, ...], NoDecode, _Listed]
 
 
 class Settings(BaseSettings):
@@ -52,6 +64,13 @@ class Settings(BaseSettings):
     unknown_task_timeout: Annotated[float, Field(ge=0, le=86400), _Duration] = 120
     retention: Seconds = 7 * 86400
     dead_retention: Seconds = 30 * 86400
+    disabled_plugins: Words = ()
+    http_allow_hosts: Words = ()
+    http_host: str = "127.0.0.1"
+    http_port: Annotated[Annotated[int, Field(ge=0, le=65535)] | Literal["off"], _AnyCase] = 8081
+    api_token: Token | None = None
+    api_read_token: Token | None = None
+    trace_url: Annotated[str, Field(pattern=r"^https?://.*\{trace_id\}")] | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
 
@@ -93,10 +112,9 @@ def load_settings(**given: Any) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        got = "" if name.endswith("url") else f", not {problem['input']!r}"
+        got = "" if name.endswith(("url", "token")) else f", not {problem['input']!r}"
         expected = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "string_pattern_mismatch":
-            expected = "expected 1 to 64 letters, digits or any of '_.-'"
+        expected = _EXPECTED.get(name, expected)
         raise ConfigError(f"{PREFIX}{name.upper()}: {expected}{got}") from None
     except UnicodeDecodeError:
         raise ConfigError(".env is not UTF-8: save it again with that encoding") from None

@@ -9,8 +9,9 @@ from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 from msgspec.structs import replace
 
 from broker_sched.client.blocking import Client
-from broker_sched.client.envelopes import Envelope, make_job, one_of_many, seal
+from broker_sched.client.envelopes import make_job
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
+from broker_sched.client.sealing import Draft, each_of, submit_async
 from broker_sched.model.control import CancelOutcome
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job, new_id
@@ -45,6 +46,7 @@ class Task(Generic[P, Called, R]):
         self.name = definition.name
         self._definition = definition
         self._client = client
+        self._has_own_priority = False
         self._template = Job(
             definition.name,
             queue=None if definition.queue == DEFAULT_QUEUE else definition.queue,
@@ -66,25 +68,26 @@ class Task(Generic[P, Called, R]):
             raise InvalidJob(f"unknown option {name!r}{nearest(name, Options.__annotations__)}")
         job = make_job(self._template, options, self._client()._settings.max_job_size)
         changed = copy.copy(self)
+        changed._has_own_priority |= options.get("priority") is not None
         changed._template = replace(job, id=job.id if options.get("id") else self._template.id)
         return changed
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
         """The job as data with its id fixed, for `app.submit` after a database commit."""
-        job = self._job(args, kwargs)
-        self._seal(job)  # What is too large must fail before that commit.
-        return job
+        draft = self._draft(args, kwargs)
+        self._client()._sealer.seal_as_it_is(draft)  # What is too large must fail before that.
+        return draft.job
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
         """Returns once the broker has confirmed the job."""
-        client, envelope = self._client(), self._seal(self._job(args, kwargs))
-        client._run(lambda session: session.submit([envelope]))
-        return JobHandle(client, envelope[0], self._definition.signature.result)
+        client = self._client()
+        (job_id,) = client._submit([self._draft(args, kwargs)])
+        return JobHandle(client, job_id, self._definition.signature.result)
 
     async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncJobHandle[R]:
-        client, envelope = self._client(), self._seal(self._job(args, kwargs))
-        await client._call(lambda session: session.submit([envelope]))
-        return AsyncJobHandle(client, envelope[0], self._definition.signature.result)
+        client = self._client()
+        (job_id,) = await submit_async(client._sealer, client, [self._draft(args, kwargs)])
+        return AsyncJobHandle(client, job_id, self._definition.signature.result)
 
     def submit_many(
         self, calls: Iterable[tuple[Any, ...] | list[Any] | Mapping[str, Any]]
@@ -97,28 +100,18 @@ class Task(Generic[P, Called, R]):
             raise InvalidJob(
                 "many jobs cannot share one id or key: use app.submit_many with prepare"
             )
-        client, envelopes = self._client(), []
-        for index, call in enumerate(calls):
-            try:
-                envelopes.append(self._seal(self._job(*_arguments(call))))
-            except InvalidJob as error:
-                raise one_of_many(index, error) from None
-        client._run(lambda session: session.submit(envelopes))
-        shape = self._definition.signature.result
-        return [JobHandle(client, job_id, shape) for job_id, _ in envelopes]
+        client, shape = self._client(), self._definition.signature.result
+        ids = client._submit(each_of(calls, lambda call: self._draft(*_arguments(call))))
+        return [JobHandle(client, job_id, shape) for job_id in ids]
 
     def cancel(self, *, key: str) -> CancelOutcome:
         """Cancels this task's job with that key, even if it has not arrived yet."""
         return self._client().cancel(self.name, key=key)
 
-    def _job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
+    def _draft(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Draft:
         args, kwargs = self._definition.signature.dump(args, kwargs)
-        return replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())
-
-    def _seal(self, job: Job) -> Envelope:
-        client = self._client()
-        needs = self._definition.needs(job) if self._definition.limits else ()
-        return seal(job, client._names, client._settings.max_job_size, needs)
+        job = replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())
+        return Draft(job, self._has_own_priority, self._definition)
 
 
 def _arguments(call: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -150,7 +150,7 @@ class Misspelt:
         ([], lambda app: app.task(name="a", executor="proces")(len), "did you mean 'process'"),
         ([], lambda app: app.task(name="a", timeout=1)(lambda: 1), "module-level variable"),
         ([], lambda app: app.on_worker_start(lambda: 1 / 0), "start hook.*ZeroDivisionError"),
-        ([Misspelt()], lambda app: None, "unknown hook 'executor'"),
+        ([Misspelt()], lambda app: None, "unknown hook, 'executor'"),
     ],
 )
 def test_a_worker_that_cannot_work_says_why(lab, plugins, spoil, cause):

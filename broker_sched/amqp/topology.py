@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from broker_sched.model.fleet import HEARTBEAT_SECONDS
 from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.priority import Priority
 
@@ -47,6 +48,7 @@ class Names:
         self.admit = f"{namespace}.admit"
         self.notices = f"{namespace}.notices"
         self.peers = f"{namespace}.peers"
+        self.workers = f"{namespace}.workers"
         self.tracker = f"{namespace}.tracker"
         self.aside = f"{namespace}.aside"
         self.server = f"{namespace}.server"
@@ -109,4 +111,10 @@ def fleet(names: Names) -> list[Declaration]:
         Exchange(names.notices, "fanout"),
         Binding(names.notices, names.notices),
         Exchange(names.peers, "fanout"),
+        # Not the tracker's queue, whose backlog would make every worker look lost.
+        Queue(
+            names.workers, {"x-queue-type": "classic", "x-message-ttl": HEARTBEAT_SECONDS * 1000}
+        ),
+        Exchange(names.workers, "fanout"),
+        Binding(names.workers, names.workers),
     ]

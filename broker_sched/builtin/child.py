@@ -10,11 +10,13 @@ import threading
 
 import msgspec
 
-from broker_sched import logs
+from broker_sched import logs, tracing
+from broker_sched.builtin import plugin
 from broker_sched.builtin.frames import Order, Report, Setup, line
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.states import Reason
 from broker_sched.processes import follow_parent
+from broker_sched.settings import Settings
 from broker_sched.tasks import loading
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.execution import Execution, await_function, run_async, run_plain
@@ -35,6 +37,9 @@ class _Child:
                 registry = loading.load(setup.locator)._registry
                 logs.configure(setup.log_level, setup.log_format)
                 registry.run_start_hooks(self._loop.run)
+                settings = Settings.model_construct(disabled_plugins=setup.disabled_plugins)
+                plugins = plugin.all_plugins(settings, registry).checked()
+                self._wrappers = plugin.wrappers(plugins, tracing.spans("broker-sched-worker"))
             except Exception as error:
                 self._send(Report(outcome=Outcome(reason=Reason.CRASHED, error=describe(error))))
                 return
@@ -61,6 +66,8 @@ class _Child:
             lambda: False,  # A cancel kills this process.
         )
         execution = Execution(task, job, current, setup.max_result_size)
+        execution._wrappers = self._wrappers
+        execution._trace, execution._step = order.trace, order.step
         context = contextvars.Context()
         if task.is_async:
             return self._loop.run(run_async(execution, await_function, None), context=context)

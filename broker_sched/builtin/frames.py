@@ -18,6 +18,7 @@ class Setup(msgspec.Struct):
     max_result_size: int
     log_level: str
     log_format: str
+    disabled_plugins: tuple[str, ...]
 
 
 class Order(msgspec.Struct):
@@ -27,6 +28,8 @@ class Order(msgspec.Struct):
     attempt: int
     max_retries: int
     tick: datetime | None
+    trace: dict[str, str] | None
+    step: str | None
 
 
 class Report(msgspec.Struct, omit_defaults=True):

@@ -37,6 +37,7 @@ class ProcessExecutor:
                 settings.max_result_size,
                 settings.log_level,
                 settings.log_format,
+                settings.disabled_plugins,
             )
 
     async def run(self, execution: Execution) -> Outcome:
@@ -95,7 +96,10 @@ class _Child:
         assert self._writer is not None
         self.is_ready = False
         job = execution.job
-        order = Order(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick)
+        order = Order(
+            *(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick),
+            *(execution._trace, execution._step),
+        )
         self._writer.write(line(order))
         while (report := await self._receive()).outcome is None:
             if report.progress is not None:

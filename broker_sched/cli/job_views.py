@@ -14,7 +14,18 @@ def show_jobs(jobs: list[Data]) -> None:
 
 def show_job(job: Data) -> None:
     submitted = job["job"] or {}
-    names = ("id", "task", "state", "reason", "queue", "priority", "key", "run_id", "schedule")
+    names = (
+        "id",
+        "task",
+        "state",
+        "reason",
+        "queue",
+        "priority",
+        "key",
+        "run_id",
+        "schedule",
+        "trace_id",
+    )
     times = (
         "submitted_at",
         "run_at",

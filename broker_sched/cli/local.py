@@ -25,13 +25,12 @@ def demo() -> None:
 def dev(app: str | None, queues: list[str], concurrency: int) -> None:
     """Run a broker, a server and a worker that reloads on edits.
 
-    The worker needs APP. The data stays in .broker-sched. Commands and
-    scripts in this folder find it with no setting.
+    With no APP, the worker runs only HTTP jobs. The data stays in .broker-sched.
+    Commands and scripts in this folder find it with no setting.
     """
     from broker_sched.local.dev import run
+    from broker_sched.tasks.loading import BARE_APP
     from broker_sched.worker.supervisor import WorkerOptions
 
-    worker = None
-    if app is not None:
-        worker = WorkerOptions(app, queues, concurrency, _DEV_GRACE, log_every_job=True)
-    run(*options.configured(app), worker)
+    worker = WorkerOptions(app or BARE_APP, queues, concurrency, _DEV_GRACE, is_dev=True)
+    run(options.configured(app), worker)

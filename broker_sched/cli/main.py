@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from broker_sched.cli import dead, jobs, local, queues, runs, schedules, services, submit
+from broker_sched.cli import dead, jobs, local, plugins, queues, runs, schedules, services, submit
 from broker_sched.model.errors import BrokerSchedError, InvalidJob, RequestFailed
 
 BAD_USAGE = 2
@@ -31,6 +31,7 @@ class _Commands(click.Group):
     commands=[
         *(local.demo, local.dev, services.worker, services.server, services.setup),
         *(submit.submit, jobs.jobs, dead.dead, runs.runs, schedules.schedules, queues.queues),
+        plugins.plugins,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

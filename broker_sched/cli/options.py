@@ -11,8 +11,7 @@ from broker_sched.model.times import read_duration, read_time
 
 if TYPE_CHECKING:
     from broker_sched.client.blocking import Client
-    from broker_sched.model.control import SyncSchedules
-    from broker_sched.settings import Settings
+    from broker_sched.tasks.loading import BaseApp
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,19 +27,14 @@ def connect() -> "Client":
     return click.get_current_context().with_resource(client)
 
 
-def configured(app: str | None) -> tuple["Settings", list[str], "SyncSchedules | None"]:
-    """The settings, queues and schedules of the app, if one is given. It also sets up logging."""
+def configured(app: str | None) -> "BaseApp":
+    """The app, or one with no tasks. It also sets up logging."""
     from broker_sched import logs
-    from broker_sched.model.job import DEFAULT_QUEUE
-    from broker_sched.settings import load_settings
     from broker_sched.tasks import loading
 
-    loaded = None if app is None else loading.load(loading.parse(app))
-    settings = loaded._settings if loaded else load_settings()
-    logs.configure(settings.log_level, settings.log_format)
-    if loaded is None:
-        return settings, [DEFAULT_QUEUE], None
-    return settings, loaded._registry.queues(), loading.declared(loaded)
+    loaded = loading.load(loading.parse(app or loading.BARE_APP))
+    logs.configure(loaded._settings.log_level, loaded._settings.log_format)
+    return loaded
 
 
 def _queue_names(_: object, __: object, given: Sequence[str]) -> list[str]:

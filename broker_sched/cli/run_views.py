@@ -18,7 +18,7 @@ def show_run(run: Data) -> None:
         {name: run[name] for name in ("id", "name", "state", "key", "schedule")}
         | {"params": output.data(run["params"]) if run["params"] else None}
         | {name: output.exact_time(run[f"{name}_at"]) for name in ("submitted", "finished")}
-        | {"jobs": output.counts(run["counts"])}
+        | {"trace": run["trace_id"], "jobs": output.counts(run["counts"])}
     )
     if steps := sorted(run["steps"], key=lambda step: step["level"]):
         click.echo()

@@ -8,7 +8,7 @@ from broker_sched.cli import options
 
 
 @click.command()
-@click.argument("app")
+@click.argument("app", required=False)
 @options.queues("A queue to consume; by default, all that the app's tasks name.")
 @options.concurrency
 @click.option("--processes", type=click.IntRange(1, 1000), default=1, help="Worker processes.")
@@ -18,12 +18,18 @@ from broker_sched.cli import options
     default=60,
     help="Seconds that running jobs get after SIGTERM.",
 )
-def worker(app: str, queues: list[str], concurrency: int, processes: int, grace: float) -> None:
-    """Run the jobs of APP, given as module:attribute."""
+def worker(
+    app: str | None, queues: list[str], concurrency: int, processes: int, grace: float
+) -> None:
+    """Run the jobs of APP, given as module:attribute; with none, only HTTP jobs."""
+    from broker_sched import logs
+    from broker_sched.settings import load_settings
+    from broker_sched.tasks.loading import BARE_APP
     from broker_sched.worker.supervisor import WorkerOptions, supervise
 
-    options.configured(None)
-    if not supervise(WorkerOptions(app, queues, concurrency, grace), processes):
+    settings = load_settings()
+    logs.configure(settings.log_level, settings.log_format)
+    if not supervise(WorkerOptions(app or BARE_APP, queues, concurrency, grace), processes):
         sys.exit(1)
 
 
@@ -34,9 +40,9 @@ def server(app: str | None) -> None:
 
     With APP, it takes the app's settings, declares its queues and syncs its schedules.
     """
-    from broker_sched.server.process import serve
+    from broker_sched.web.process import serve
 
-    serve(*options.configured(app))
+    serve(options.configured(app))
 
 
 @click.command()
@@ -54,8 +60,8 @@ def setup(app: str | None, queues: list[str]) -> None:
     from broker_sched.amqp.topology import Names
     from broker_sched.amqp.wire import Wire
 
-    settings, known, _ = options.configured(app)
-    queues = sorted({*known, *queues})
+    loaded = options.configured(app)
+    settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})
 
     async def declare(connection: Connection) -> None:
         await connection.declare(Names(settings.namespace), queues)

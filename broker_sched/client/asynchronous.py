@@ -1,18 +1,21 @@
 """The client for an application's own event loop."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import msgspec
 from aio_pika.abc import AbstractConnection
 
-from broker_sched.amqp.topology import Names
+from broker_sched import tracing
 from broker_sched.client import runs
 from broker_sched.client.aio_line import AioPikaLine
-from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
+from broker_sched.client.envelopes import JobLike
 from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
+from broker_sched.client.sealing import Sealer, each_of, submit_async
 from broker_sched.client.session import Session
 from broker_sched.model.control import CancelOutcome
+from broker_sched.model.fleet import Stats
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.settings import load_settings
 
@@ -35,7 +38,7 @@ class AsyncClient:
         if connection is not None:
             url = str(connection.url)  # type: ignore[attr-defined]
         self._settings = load_settings(url=url, **settings)
-        self._names = Names(self._settings.namespace)
+        self._sealer = Sealer(self._settings)
         self._connection = connection
         self._session: Session | None = None
 
@@ -46,15 +49,12 @@ class AsyncClient:
         await self.close()
 
     async def submit(self, job: str | JobLike, /, **fields: Any) -> AsyncJobHandle[Any]:
-        size = self._settings.max_job_size
-        envelope = seal(make_job(job, fields, size), self._names, size)
-        await self._call(lambda session: session.submit([envelope]))
-        return AsyncJobHandle(self, envelope[0])
+        ids = await submit_async(self._sealer, self, [self._sealer.draft(job, fields)])
+        return AsyncJobHandle(self, ids[0])
 
     async def submit_many(self, jobs: Iterable[JobLike]) -> list[AsyncJobHandle[Any]]:
-        envelopes = seal_all(list(jobs), self._names, self._settings.max_job_size)
-        await self._call(lambda session: session.submit(envelopes))
-        return [AsyncJobHandle(self, job_id) for job_id, _ in envelopes]
+        ids = await submit_async(self._sealer, self, each_of(jobs, self._sealer.draft))
+        return [AsyncJobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> AsyncJobHandle[Any]:
         return AsyncJobHandle(self, checked_id(job_id))
@@ -77,10 +77,15 @@ class AsyncClient:
     def run(self, run_id: object) -> runs.AsyncRunHandle:
         return runs.AsyncRunHandle(self, checked_id(run_id))
 
+    async def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
+        return await self._call(lambda session: session.stats(window, queue))
+
     async def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any:
-        return msgspec.to_builtins(await self._call(lambda s: s.request(op, params or {}, timeout)))
+        headers = tracing.current_headers()
+        answer = await self._call(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        return msgspec.to_builtins(answer)
 
     async def close(self) -> None:
         session, self._session = self._session, None

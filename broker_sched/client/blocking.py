@@ -4,20 +4,23 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import msgspec
 
-from broker_sched.amqp.topology import Names
+from broker_sched import tracing
 from broker_sched.client import runs
-from broker_sched.client.envelopes import JobLike, make_job, seal, seal_all
+from broker_sched.client.envelopes import JobLike
 from broker_sched.client.handles import JobHandle, Work, checked_id
 from broker_sched.client.line import PikaLine
+from broker_sched.client.sealing import Draft, Sealer, each_of
 from broker_sched.client.session import Session
 from broker_sched.loops import LoopThread
 from broker_sched.model.control import CancelOutcome
+from broker_sched.model.fleet import Stats
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.settings import Settings, load_settings
 
@@ -66,7 +69,7 @@ class Client:
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
         self._settings = load_settings(url=url, **settings)
-        self._names = Names(self._settings.namespace)
+        self._sealer = Sealer(self._settings)
         self._queues = {DEFAULT_QUEUE}
         self._running: tuple[_Runtime, Callable[[], object]] | None = None
 
@@ -78,16 +81,12 @@ class Client:
 
     def submit(self, job: str | JobLike, /, **fields: Any) -> JobHandle[Any]:
         """Submits a task name with a job's fields, or a whole job. Returns once it is safe."""
-        size = self._settings.max_job_size
-        envelope = seal(make_job(job, fields, size), self._names, size)
-        self._run(lambda session: session.submit([envelope]))
-        return JobHandle(self, envelope[0])
+        return JobHandle(self, self._submit([self._sealer.draft(job, fields)])[0])
 
     def submit_many(self, jobs: Iterable[JobLike]) -> list[JobHandle[Any]]:
         """Checks all, then submits them without waiting for each confirm in turn."""
-        envelopes = seal_all(list(jobs), self._names, self._settings.max_job_size)
-        self._run(lambda session: session.submit(envelopes))
-        return [JobHandle(self, job_id) for job_id, _ in envelopes]
+        ids = self._submit(each_of(jobs, self._sealer.draft))
+        return [JobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> JobHandle[Any]:
         return JobHandle(self, checked_id(job_id))
@@ -112,11 +111,17 @@ class Client:
     def run(self, run_id: object) -> runs.RunHandle:
         return runs.RunHandle(self, checked_id(run_id))
 
+    def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
+        """Totals, and the success rate and average times of the last `window`, up to a day."""
+        return self._run(lambda session: session.stats(window, queue))
+
     def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any:
         """Has a server carry out an operation, and returns the result as JSON data."""
-        return msgspec.to_builtins(self._run(lambda s: s.request(op, params or {}, timeout)))
+        headers = tracing.current_headers()
+        answer = self._run(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        return msgspec.to_builtins(answer)
 
     def close(self) -> None:
         """Drops the connection and pending callbacks. A later call connects again."""
@@ -124,6 +129,12 @@ class Client:
             running, self._running = self._running, None
         if running is not None:
             running[1]()
+
+    def _submit(self, drafts: Sequence[Draft]) -> list[str]:
+        envelopes = self._sealer.seal(drafts, self.request)
+        with tracing.publishing(envelopes):
+            self._run(lambda session: session.submit(envelopes))
+        return [job_id for job_id, _ in envelopes]
 
     def _runtime(self) -> _Runtime:
         if (running := self._running) and running[0].pid == os.getpid():

@@ -94,22 +94,17 @@ def seal(job: Job, names: Names, max_size: int, needs: Sequence[limits.Need] = (
     return str(job.id), message
 
 
-def seal_all(jobs: Sequence[JobLike], names: Names, max_size: int) -> list[Envelope]:
-    envelopes = []
-    for index, job in enumerate(jobs):
-        try:
-            envelopes.append(seal(make_job(job, {}, max_size), names, max_size))
-        except InvalidJob as error:
-            raise one_of_many(index, error) from None
-    return envelopes
-
-
 def one_of_many(index: int, error: InvalidJob) -> InvalidJob:
     return InvalidJob(f"item {index}: {error}. No job was submitted", error.reason)
 
 
 def request_message(
-    names: Names, op: str, params: Mapping[str, Any] | bytes, correlation_id: str, seconds: float
+    names: Names,
+    op: str,
+    params: Mapping[str, Any] | bytes,
+    correlation_id: str,
+    seconds: float,
+    headers: Mapping[str, str],
 ) -> Message:
     try:
         raw = params if isinstance(params, bytes) else ANY.dump(dict(params))
@@ -121,6 +116,7 @@ def request_message(
         "content_type": JSON,
         "reply_to": DIRECT_REPLY,
         "correlation_id": correlation_id,
+        "headers": dict(headers),
         # A server that starts later must not act on what its sender has given up.
         "expiration": str(int(seconds * 1000)),
     }

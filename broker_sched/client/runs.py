@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from broker_sched import tracing
 from broker_sched.client.handles import AsyncJobHandle, Awaits, Blocks, JobHandle
 from broker_sched.client.session import Session
 from broker_sched.model import workflow
@@ -28,12 +29,12 @@ class _Built(Protocol):
 
 
 WorkflowLike = _Built | Mapping[str, Any]
+RunRequest = tuple[bytes, float, dict[str, str]]
+"""A checked `runs.submit`, the seconds that its size adds to the timeout, and its headers."""
 
 
-def run_request(
-    given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any
-) -> tuple[bytes, float]:
-    """A checked `runs.submit`, and the seconds that its size adds to the timeout."""
+def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any) -> RunRequest:
+    """On the caller's thread, which has the caller's span."""
     data = dict(given) if isinstance(given, Mapping) else given.to_dict()
     data |= {name: value for name, value in fields.items() if value is not None}
     declared = data.get("params") or {}
@@ -47,12 +48,12 @@ def run_request(
     workflow.check(checked)
     if params:
         workflow.refuse_unknown_params(checked, declared, params)
-    return body, len(checked.steps) / 1000
+    return body, len(checked.steps) / 1000, tracing.current_headers()
 
 
-async def submit(session: Session, request: tuple[bytes, float]) -> str:
-    body, extra = request
-    return str((await session.request("runs.submit", body, extra_time=extra)).id)
+async def submit(session: Session, request: RunRequest) -> str:
+    body, extra, headers = request
+    return str((await session.request("runs.submit", body, extra_time=extra, headers=headers)).id)
 
 
 async def whole_status(session: Session, run_id: str, *, results: bool = False) -> RunStatus:

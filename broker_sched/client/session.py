@@ -22,6 +22,7 @@ from broker_sched.model.errors import (
     ServerUnavailable,
     SubmitUnconfirmed,
 )
+from broker_sched.model.fleet import Stats
 from broker_sched.model.status import JobStatus
 from broker_sched.settings import MIB, Settings
 
@@ -83,11 +84,13 @@ class Session:
         timeout: float | None = None,
         *,
         extra_time: float = 0,
+        headers: Mapping[str, str] = {},
     ) -> Any:
         """Only what merely reads is asked again after a lost connection."""
         seconds = (timeout or self._settings.request_timeout) + extra_time
         reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
-        request = request_message(self._names, op, params, str(next(self._numbers)), seconds)
+        number = str(next(self._numbers))
+        request = request_message(self._names, op, params, number, seconds, headers)
         line = None
         try:
             async with asyncio.timeout(seconds):
@@ -117,6 +120,11 @@ class Session:
     async def status(self, job_id: str) -> JobStatus:
         status: JobStatus = await self.request("jobs.get", {"id": job_id})
         return status
+
+    async def stats(self, window: float | timedelta, queue: str | None) -> Stats:
+        params = {"window": round(in_seconds(window) or 0), "queue": queue}
+        stats: Stats = await self.request("server.stats", params)
+        return stats
 
     async def cancel(self, op: str, **pick: str) -> CancelOutcome:
         outcome: CancelOutcome = (await self.request(op, pick)).outcome

@@ -1,6 +1,7 @@
 """The public API for plugins."""
 
-from broker_sched.hooks.specs import Executor, WorkerInfo, hookimpl
+from broker_sched.hooks.specs import Executor, hookimpl
+from broker_sched.hooks.subjects import JobEvent, Submission, WorkerInfo
 from broker_sched.tasks.execution import Execution
 
-__all__ = ["Execution", "Executor", "WorkerInfo", "hookimpl"]
+__all__ = ["Execution", "Executor", "JobEvent", "Submission", "WorkerInfo", "hookimpl"]

@@ -1,13 +1,18 @@
-"""The hooks that a plugin can implement, and the types that they exchange."""
+"""Every hook that a plugin can implement.
+
+A plugin is a module or an object with `@hookimpl` functions of these names. Install it under the
+entry point group `broker_sched`, or pass it to `App(plugins=[...])`. Hooks are plain `def`s.
+"""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import pluggy
 
-from broker_sched.settings import Settings
+from broker_sched.hooks.subjects import JobEvent, Submission, WorkerInfo
+from broker_sched.model.status import RunStatus
 from broker_sched.tasks.execution import Execution
-from broker_sched.tasks.loading import Locator
 
 PROJECT = "broker_sched"
 
@@ -15,35 +20,89 @@ hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
-class WorkerInfo:
-    """The worker that starts an executor."""
-
-    def __init__(
-        self, name: str, concurrency: int, settings: Settings, locator: Locator | None
-    ) -> None:
-        self.name = name
-        self.concurrency = concurrency
-        """The most calls to `run` that are under way at once."""
-        self._settings = settings
-        self._locator = locator
-
-
 class Executor(Protocol):
     """A strategy for running jobs. Its methods share a loop that owns no connection."""
 
     async def start(self, worker: WorkerInfo) -> None:
-        """Called before the worker takes its first job."""
+        """Called before the worker takes its first job, if one of its tasks needs it."""
 
     async def run(self, execution: Execution) -> Any:
         """Returns the job's result, or raises to fail the attempt.
 
-        A timeout, or the end of the grace period, cancels this call: stop the work then.
+        A timeout, a cancel or the end of the grace period cancels this call: stop the work then.
         """
 
     async def stop(self) -> None:
         """Called after the last `run` has ended."""
 
 
+# These take part in a job: what they raise fails the start, the submit or the attempt.
+
+
 @hookspec
 def executors() -> Mapping[str, Callable[[], Executor]]:  # type: ignore[empty-body]
     """Executor classes, by the name that a task gives as `executor=`."""
+
+
+@hookspec
+def before_submit(submission: Submission) -> None:
+    """Changes `submission.job`, or raises `InvalidJob` to refuse it. It may block.
+
+    It runs in the client for a job from Python or the CLI, and in the server for one from HTTP
+    or `jobs.submit`. Bare publishes, steps and ticks do not pass here.
+    """
+
+
+@hookspec
+def wrap_execution(execution: Execution) -> AbstractContextManager[object] | None:
+    """A context manager around one attempt, in the thread, task or process that runs it."""
+
+
+# These only observe: what they raise is logged. Apart from the worker's start and stop and
+# `on_start`, they run in order on one thread, in the worker for the outcomes that it produces and
+# in the server for the rest. A crash may lose or repeat a call.
+
+
+@hookspec
+def on_start(event: JobEvent) -> None:
+    """Just before an attempt, which waits for it."""
+
+
+@hookspec
+def on_success(event: JobEvent) -> None:
+    """A job succeeded."""
+
+
+@hookspec
+def on_failure(event: JobEvent) -> None:
+    """An attempt failed, or could not be made. `on_retry` or `on_dead_letter` follows."""
+
+
+@hookspec
+def on_retry(event: JobEvent) -> None:
+    """A job will run again at `event.retry_at`."""
+
+
+@hookspec
+def on_dead_letter(event: JobEvent) -> None:
+    """A job failed for good."""
+
+
+@hookspec
+def on_cancel(event: JobEvent) -> None:
+    """A job ended as cancelled."""
+
+
+@hookspec
+def on_run_finished(run: RunStatus) -> None:
+    """A run succeeded, failed or was cancelled. `run.steps` has its first 1,000 steps."""
+
+
+@hookspec
+def on_worker_start(worker: WorkerInfo) -> None:
+    """Before a worker's first job."""
+
+
+@hookspec
+def on_worker_stop(worker: WorkerInfo) -> None:
+    """After its last job, and after the other observers' last calls."""

@@ -4,59 +4,33 @@ import contextlib
 import logging
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-import uvloop
 import watchfiles
 
 from broker_sched.local.broker import LocalBroker
-from broker_sched.loops import LoopThread
-from broker_sched.model.control import SyncSchedules
 from broker_sched.processes import interrupt_on_any_stop_signal
-from broker_sched.server.server import Server
-from broker_sched.settings import STATE_FOLDER, URL_FILE, Settings, state_folder
+from broker_sched.settings import STATE_FOLDER, URL_FILE, state_folder
+from broker_sched.tasks.loading import BaseApp
+from broker_sched.web.process import server_in_thread
 from broker_sched.worker.supervisor import StopSignals, Supervisor, WorkerOptions, drain
 
 log = logging.getLogger("broker_sched.dev")
 
 
-def run(
-    settings: Settings,
-    queues: list[str],
-    declared: SyncSchedules | None,
-    worker: WorkerOptions | None,
-) -> None:
+def run(app: BaseApp, worker: WorkerOptions) -> None:
     interrupt_on_any_stop_signal()
     with contextlib.ExitStack() as stack:
-        if settings.url is None:
+        if app._settings.url is None:
             log.info("starting a private RabbitMQ")
             stack.enter_context(LocalBroker(state_folder()))
             log.info("the broker is up, and its URL is in %s/%s", STATE_FOLDER, URL_FILE)
-        check_server = stack.enter_context(_server(settings, queues, declared))
-        if worker is None:
-            log.warning("no APP was given, so no worker runs")
-        _work_and_reload(worker, check_server)
+        _work_and_reload(worker, stack.enter_context(server_in_thread(app)))
         log.info("stopping")
 
 
-@contextlib.contextmanager
-def _server(
-    settings: Settings, queues: list[str], declared: SyncSchedules | None
-) -> Iterator[Callable[[], None]]:
-    """Yields a function that raises what ended the server, if anything did."""
-    with contextlib.ExitStack() as stack:
-        thread = LoopThread("broker-sched-server", uvloop.new_event_loop)
-        stack.callback(thread.stop)
-        server = Server(settings, queues)
-        stack.callback(lambda: thread.run(server.close()))
-        thread.run(server.start(declared))
-        working = thread.submit(server.work())
-        stack.callback(working.cancel)
-        yield lambda: working.result() if working.done() else None
-
-
-def _work_and_reload(options: WorkerOptions | None, check_server: Callable[[], None]) -> None:
+def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -> None:
     signals = StopSignals()
     supervisor: Supervisor | None = None
     is_due = True
@@ -73,7 +47,7 @@ def _work_and_reload(options: WorkerOptions | None, check_server: Callable[[], N
             check_server()
             if signals.count:
                 return
-            if options and (changed or is_due):
+            if changed or is_due:
                 if not is_due:
                     log.info("%s changed; reloading the worker", min(path for _, path in changed))
                 if supervisor:

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from broker_sched.model.job import Name
+from broker_sched.model.fleet import QueueStatus, ServerStatus, Stats, WorkerStatus
+from broker_sched.model.job import Job, Name
 from broker_sched.model.schedule import Schedule, ScheduleStatus
 from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus, JobSummary, RunStatus, RunSummary
@@ -36,6 +37,20 @@ class Refusal(msgspec.Struct):
 class Response(msgspec.Struct, omit_defaults=True):
     result: msgspec.Raw = msgspec.Raw()
     error: Refusal | None = None
+
+
+class SubmitJobs(msgspec.Struct, forbid_unknown_fields=True):
+    jobs: Annotated[list[Job], Meta(min_length=1, max_length=10_000)]
+
+
+class Submitted(msgspec.Struct):
+    id: str
+    """That of the first job, if the key was taken and the tracker is not behind."""
+    state: State
+
+
+class AllSubmitted(msgspec.Struct):
+    jobs: list[Submitted]
 
 
 class GetJob(msgspec.Struct, forbid_unknown_fields=True):
@@ -93,6 +108,21 @@ class ChangeDead(Filter):
     def __post_init__(self) -> None:
         if not self.all and all(getattr(self, f) is None for f in Filter.__struct_fields__):
             raise ValueError("give ids or a filter, or set all to true")
+
+
+class DeadGroup(msgspec.Struct):
+    task: str | None
+    error_type: str | None
+    reason: str | None
+    count: int
+    first_at: datetime
+    last_at: datetime
+    example_id: str
+    example_message: str | None
+
+
+class DeadGroups(msgspec.Struct):
+    groups: list[DeadGroup]
 
 
 class Changed(msgspec.Struct):
@@ -190,15 +220,17 @@ class Nothing(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-class QueueStatus(msgspec.Struct):
-    name: str
-    paused: bool
-    counts: dict[str, int]
-    """How many of its unfinished jobs are in each state."""
-
-
 class Queues(msgspec.Struct):
     queues: list[QueueStatus]
+
+
+class Workers(msgspec.Struct):
+    workers: list[WorkerStatus]
+
+
+class GetStats(msgspec.Struct, forbid_unknown_fields=True):
+    window: Annotated[int, Meta(ge=10, le=86_400)] = 86_400
+    queue: Name | None = None
 
 
 class Operation(msgspec.Struct, frozen=True):
@@ -208,12 +240,15 @@ class Operation(msgspec.Struct, frozen=True):
 
 
 OPERATIONS = {
+    "jobs.submit": Operation(Job, Submitted),
+    "jobs.submit_many": Operation(SubmitJobs, AllSubmitted),
     "jobs.get": Operation(GetJob, JobStatus, reads_only=True),
     "jobs.wait": Operation(WaitForJobs, Finished, reads_only=True),
     "jobs.list": Operation(ListJobs, Page, reads_only=True),
     "jobs.cancel": Operation(PickJob, Cancelled),
     "jobs.move": Operation(MoveJob, JobStatus),
     "dead.list": Operation(ListDead, Page, reads_only=True),
+    "dead.groups": Operation(Nothing, DeadGroups, reads_only=True),
     "dead.replay": Operation(ChangeDead, Changed),
     "dead.purge": Operation(ChangeDead, Changed),
     "runs.submit": Operation(WorkflowData, RunSummary),
@@ -234,4 +269,7 @@ OPERATIONS = {
     "queues.list": Operation(Nothing, Queues, reads_only=True),
     "queues.pause": Operation(PickByName, QueueStatus),
     "queues.resume": Operation(PickByName, QueueStatus),
+    "workers.list": Operation(Nothing, Workers, reads_only=True),
+    "server.stats": Operation(GetStats, Stats, reads_only=True),
+    "server.get": Operation(Nothing, ServerStatus, reads_only=True),
 }

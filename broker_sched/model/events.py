@@ -45,6 +45,10 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     admitted: bool = False
     """A server released it, so something in the store may wait for its end."""
     granted: bool = False
+    waited: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    """Seconds from when the attempt could run to its start, if the publisher gave its time."""
+    traceparent: Annotated[str, Meta(pattern="^[0-9a-f-]{55}$")] | None = None
+    """Of the attempt's span."""
 
     @property
     def phase(self) -> int:

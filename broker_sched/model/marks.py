@@ -25,7 +25,11 @@ class Marks(msgspec.Struct, frozen=True, gc=False):
     granted: int = 0
     """1 while this attempt holds the slots of its limits."""
     tick_ms: int = 0
+    ready_ms: int = 0
+    """When a release or the end of a backoff let it run."""
     run: str = ""
+    links: str = ""
+    """The span ids of a step's parents."""
 
     def headers(self) -> dict[str, Any]:
         return {
@@ -47,10 +51,11 @@ def read_marks(headers: Mapping[Any, Any] | None) -> Marks:
         field: int(value)
         for field, header in _HEADERS.items()
         if isinstance(value := headers.get(header), int)
-        and 0 < value < (1e14 if field == "tick_ms" else LARGEST_COUNT)
+        and 0 < value < (1e14 if field in ("tick_ms", "ready_ms") else LARGEST_COUNT)
     }
-    run = headers.get(_HEADERS["run"])
-    found["run"] = run if isinstance(run, str) and len(run) <= 100 else ""
+    for field, longest in (("run", 100), ("links", 4096)):
+        text = headers.get(_HEADERS[field])
+        found[field] = text if isinstance(text, str) and len(text) <= longest else ""
     return Marks(**found)
 
 

@@ -70,3 +70,7 @@ class RetryLater(Exception):
 
     def __str__(self) -> str:
         return self.args[1] or f"the task asked for a retry in {self.after:g} s"
+
+
+class GiveUp(Exception):
+    """Raise this in a task or an executor to dead-letter the job at once."""

@@ -47,6 +47,7 @@ class JobSummary(msgspec.Struct, kw_only=True):
     progress: Progress | None = None
     reason: str | None = None
     error: Error | None = None
+    trace_id: str | None = None
 
 
 class JobStatus(JobSummary, kw_only=True):
@@ -82,6 +83,7 @@ class RunSummary(msgspec.Struct, kw_only=True):
     schedule: str | None
     submitted_at: datetime
     finished_at: datetime | None
+    trace_id: str | None = None
 
 
 class RunStatus(RunSummary, kw_only=True):

@@ -141,6 +141,11 @@ def references(step: Step) -> list[tuple[str, str]]:
     return found
 
 
+def parents_of(step: Step) -> list[str]:
+    named = [step.after] if isinstance(step.after, str) else step.after
+    return list(dict.fromkeys([*named, *(n for kind, n in references(step) if kind != PARAM)]))
+
+
 def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str]) -> list[str]:
     if not _PART.fullmatch(name):
         raise ValueError("a step's name is 1 to 100 characters, and none is '/'")
@@ -158,18 +163,16 @@ def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str])
         [LITERAL],
     ):
         raise ValueError('for_each takes a list, {"$result": STEP} or {"$param": NAME}')
-    parents = [step.after] if isinstance(step.after, str) else list(step.after)
+    parents = parents_of(step)
     for kind, target in references(step):
-        if kind != PARAM:
-            parents.append(target)
-        elif target not in params:
+        if kind == PARAM and target not in params:
             raise ValueError(f"the run has no param {target[:100]!r}{nearest(target, params)}")
     for parent in parents:
         if parent not in steps:
             raise ValueError(f"there is no step {parent[:100]!r}{nearest(parent, steps)}")
     if step.when == FAILED and not parents:
         raise ValueError("`when: failed` needs a step in `after` that could fail")
-    return list(dict.fromkeys(parents))
+    return parents
 
 
 def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> None:

@@ -7,7 +7,6 @@ import msgspec
 import pika
 
 from broker_sched.amqp.connection import Channel
-from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.loops import Chores
 from broker_sched.model import codec
@@ -15,7 +14,7 @@ from broker_sched.model.control import OPERATIONS, Refusal, Request, Response
 from broker_sched.model.errors import InvalidJob, RequestFailed
 from broker_sched.model.message import reply
 from broker_sched.server.operations import LARGEST_REQUEST, carry_out
-from broker_sched.server.operations.context import Context
+from broker_sched.server.operations.context import CALLER, Caller, Context
 
 log = logging.getLogger("broker_sched.server")
 
@@ -52,17 +51,20 @@ class Control:
                 if len(self._open) > _MOST_OPEN:
                     raise RequestFailed("the server has too many open requests", "unavailable")
                 is_acked = self._ack(tag)
+            CALLER.set(
+                Caller(f"AMQP user {asked.user_id!r}" if asked.user_id else "AMQP", asked.headers)
+            )
             result = await carry_out(self._context, request.op, bytes(request.params) or b"{}")
             response = Response(msgspec.Raw(codec.encode(result)))
         except InvalidJob as error:
             response = Response(error=Refusal("invalid_request", str(error)))
         except RequestFailed as error:
             response = Response(error=Refusal(error.code, str(error)))
-        except Lost:
-            return
         except Exception:
             log.exception("a request failed")
             response = Response(error=Refusal("internal", "the server failed; see its log"))
+        if not self._channel.is_open:  # The broker gives a change to the next server.
+            return
         if not is_acked:
             self._ack(tag)
         if asked.reply_to:

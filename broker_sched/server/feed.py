@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ class Arrival(msgspec.Struct, gc=False):
     routing_key: str | bytes
     properties: pika.BasicProperties
     body: bytes
+    at: float
 
 
 class Feed:
@@ -73,7 +75,8 @@ class Feed:
     ) -> None:
         tag = method.delivery_tag
         self.acks.unsettled[tag] = None
-        self._inbox.append(Arrival(tag, method.exchange, method.routing_key, properties, body))
+        route = method.exchange, method.routing_key
+        self._inbox.append(Arrival(tag, *route, properties, body, time.time()))
         self._received += 1
         self._held_bytes += len(body)
         self._arrived.set()

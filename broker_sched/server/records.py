@@ -18,6 +18,7 @@ from broker_sched.model.message import reply
 from broker_sched.model.outcome import Error, clip, failure
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
+from broker_sched.model.traces import traceparent_in
 from broker_sched.server.feed import Arrival
 from broker_sched.settings import LARGEST_SIZE
 from broker_sched.store.recording import Copy, DeadLetter, Record, Report
@@ -43,6 +44,12 @@ def from_copy_or_events(arrival: Arrival, names: Names) -> list[Record]:
     return [_copy(arrival, job_id, task)]
 
 
+def time_of(record: Record) -> float | None:
+    if type(record) is Report:
+        return record.event.finished_at
+    return record.submitted_at if type(record) is Copy else None
+
+
 def _admission(arrival: Arrival, job_id: str) -> Held:
     properties, job = arrival.properties, read_job(arrival.body, LARGEST_SIZE)
     marks, headers = read_marks(properties.headers), properties.headers or {}
@@ -61,6 +68,7 @@ def _admission(arrival: Arrival, job_id: str) -> Held:
         needs=codec.encode(found) if needs and (found := limits.read_needs(needs)) else None,
         properties=pack_properties(forwarded(properties, marks.headers())),
         body=arrival.body,
+        traceparent=traceparent_in(headers),
     )
     if marks.admitted:  # It is back for its limits, and its time has come before.
         row.run_at = row.key = None
@@ -73,7 +81,8 @@ def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
     properties = arrival.properties
     submitted = submitted_at(properties.headers, properties.timestamp, time.time())
     queue = _text(arrival.routing_key)
-    return Copy(job_id, task, queue, properties.priority, submitted, arrival.body)
+    trace = traceparent_in(properties.headers)
+    return Copy(job_id, task, queue, properties.priority, submitted, arrival.body, trace)
 
 
 def _events(body: bytes) -> list[Record]:
@@ -109,6 +118,7 @@ def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
         error=error,
         admitted=bool(marks.admitted),
         granted=bool(marks.granted),
+        traceparent=copy.traceparent,
     )
     records: list[Record] = [
         copy,

@@ -4,11 +4,14 @@ import asyncio
 import functools
 import time
 
+import sqlalchemy as sa
+
 from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.server.patience import patiently
 from broker_sched.server.turns import Turns
 from broker_sched.settings import Settings
+from broker_sched.store import tallies, workers
 from broker_sched.store.cancelling import repeat_notices
 from broker_sched.store.changing import remove_if_ended_before
 from broker_sched.store.database import Database
@@ -23,7 +26,13 @@ async def remove_old_jobs(database: Database, settings: Settings) -> None:
             )
             while await patiently(chunk):
                 pass
+        await patiently(lambda: database.write(_remove_old_figures))
         await asyncio.sleep(max(0.1, min(60, settings.retention / 2, settings.dead_retention / 2)))
+
+
+def _remove_old_figures(connection: sa.Connection) -> None:
+    tallies.remove_before(connection, time.time() - tallies.KEPT_SECONDS)
+    workers.remove_before(connection, time.time() - workers.KEPT_SECONDS)
 
 
 async def keep_notices(turns: Turns) -> None:

@@ -13,24 +13,33 @@ from broker_sched.amqp.link import Link
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.topology import Names
 from broker_sched.amqp.wire import Wire
+from broker_sched.client.line import PikaLine
+from broker_sched.client.sealing import Sealer
+from broker_sched.client.session import Session
+from broker_sched.hooks.loading import Plugins
+from broker_sched.hooks.observers import Observers
 from broker_sched.loops import Chores, first_of
 from broker_sched.model.control import SyncSchedules
-from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.server.attachment import Attachment
+from broker_sched.server.census import Census
 from broker_sched.server.claim import claim
 from broker_sched.server.clock import Clock
 from broker_sched.server.control import Control
+from broker_sched.server.metrics import Metrics
+from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
 from broker_sched.server.patience import patiently
 from broker_sched.server.peers import Peers
 from broker_sched.server.relay import Relay
 from broker_sched.server.retention import keep_notices, remove_old_jobs
+from broker_sched.server.roster import Roster
 from broker_sched.server.tracker import Tracker
 from broker_sched.server.turns import Turns
 from broker_sched.server.waiters import Waiters
-from broker_sched.settings import Settings
 from broker_sched.store import schedules
 from broker_sched.store.database import Database
 from broker_sched.store.turn import Turn
+from broker_sched.tasks import loading
 
 log = logging.getLogger("broker_sched.server")
 
@@ -40,9 +49,11 @@ _LAST_PUBLISH = 3
 class Server:
     """Made and used on the loop that owns its connections."""
 
-    def __init__(self, settings: Settings, queues: list[str]) -> None:
-        self._settings = settings
-        self._queues = sorted({DEFAULT_QUEUE, *queues})
+    def __init__(self, app: loading.BaseApp) -> None:
+        self._app = app
+        settings = self._settings = app._settings
+        self._queues = app._registry.queues()
+        self._observers = Observers(Plugins(settings, app._registry.plugins).checked())
         self._names = Names(settings.namespace)
         self._database = Database(settings)
         name = f"server {socket.gethostname()}:{os.getpid()}"
@@ -51,14 +62,23 @@ class Server:
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._relay = Relay(self._database, self._publisher)
-        self._turns = Turns(self._database, settings, self._relay, self._committed)
+        self._turns = Turns(self._database, settings, self._relay, self._observers, self._committed)
         self._relaying = Chores()
         self._clock = Clock()
         self._waiters = Waiters()
-        self._tracker: Tracker | None = None
         self._peers: Peers | None = None
+        self.has_started = False
+        self.metrics = Metrics()
+        sealer = Sealer(settings)
+        sealer.plugins = app._registry.plugins
+        self.context: Context = Context(
+            *(name.removeprefix("server "), self._names, self._database, self._turns),
+            *(self._waiters, Census(self._database), self._queues, sealer),
+            Session(settings, PikaLine.connect, set(self._queues)),
+            lambda op, params: carry_out(self.context, op, params),
+        )
 
-    async def start(self, declared: SyncSchedules | None = None) -> None:
+    async def start(self) -> None:
         """Raises if it cannot work. Call `close` in any case."""
         seconds = self._settings.connect_timeout
         # A refused server must leave no SQLite file, and one on PostgreSQL needs its number first.
@@ -67,11 +87,12 @@ class Server:
         await self._database.open(seconds)
         await self._link.get_within(seconds)
         await self._publisher.link.get_within(seconds)
-        if declared is not None:  # Before the clock, or a deleted schedule would fire once more.
-            await self.sync(declared)
+        # Before the clock, or a deleted schedule would fire once more.
+        await self._sync(loading.declared(self._app))
+        self.has_started = True
         log.info("server is ready: namespace %s in %s", self._names.namespace, self._database.place)
 
-    async def sync(self, declared: SyncSchedules) -> None:
+    async def _sync(self, declared: SyncSchedules) -> None:
         done = await patiently(
             lambda: self._turns.take(schedules.sync, declared.app, declared.schedules)
         )
@@ -88,12 +109,13 @@ class Server:
             self._clock.run(self._database, self._turns, self._relay),
             remove_old_jobs(self._database, self._settings),
             keep_notices(self._turns),
+            self.context.census.keep(),
             self._relaying.wait(),
         )
 
     async def caught_up(self) -> None:
-        if self._tracker is not None:
-            await self._tracker.caught_up()
+        if self.context.attachment is not None:
+            await self.context.caught_up()
 
     async def settle(self) -> None:
         """Returns once all that has arrived is recorded, and what that released is published."""
@@ -108,7 +130,9 @@ class Server:
             await self._relaying.cancel()
             await self._relay.finish()
         await self._publisher.link.close()
+        await self.context.session.close()
         await self._database.close()
+        await asyncio.to_thread(self._observers.close)
 
     async def _consume(self) -> None:
         while True:
@@ -119,18 +143,18 @@ class Server:
                     raise faults.permission_refused(lost) from None
                 log.warning("the server lost the broker: %s", lost)
             finally:
-                self._peers = None
+                self._peers = self.context.attachment = None
             await self._link.close()
 
     async def _serve(self, wire: Wire) -> None:
-        dead, requests, gossip = [await wire.connection.channel() for _ in range(3)]
-        tracker = self._tracker = Tracker((wire.channel, dead), self._names, self._turns)
-        context = Context(
-            self._database, self._turns, self._waiters, self._queues, tracker.caught_up
-        )
+        dead, requests, gossip, beats = [await wire.connection.channel() for _ in range(4)]
+        tracker = Tracker((wire.channel, dead), self._names, self._turns)
+        roster = Roster(beats, self._names.workers, self._database)
+        self.context.attachment = Attachment(wire.connection, tracker, roster)
         duties = [
             tracker.run(),
-            Control(requests, context, self._publisher).run(self._names.control),
+            roster.run(),
+            Control(requests, self.context, self._publisher).run(self._names.control),
         ]
         if self._database.is_shared:
             self._peers = Peers(
@@ -143,6 +167,7 @@ class Server:
     def _committed(self, turn: Turn) -> None:
         self._waiters.wake(turn.ended)
         self._clock.expect(turn.due_at)
+        self.metrics.observe(turn)
         if self._peers is not None:
             self._peers.tell_ended(turn.ended)
 

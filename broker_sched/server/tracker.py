@@ -1,6 +1,7 @@
 """Commits whatever has arrived in one transaction, and then acknowledges it."""
 
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from broker_sched.amqp.connection import Channel
@@ -29,7 +30,13 @@ class Tracker:
         self._dead = Feed(channels[1], names.dead)
         self._names = names
         self._turns = turns
+        self._oldest: float | None = None
         self.others_caught_up: Callable[[], Awaitable[None]] | None = None
+
+    @property
+    def lag(self) -> float:
+        """The age of the oldest news that is not committed."""
+        return 0 if self._oldest is None else max(time.time() - self._oldest, 0)
 
     async def run(self) -> None:
         await first_of(self._news.run(self._commit_news), self._dead.run(self._commit_dead))
@@ -48,6 +55,7 @@ class Tracker:
 
     async def _commit_news(self, batch: list[Arrival]) -> None:
         await self._commit(self._news, batch, records.from_copy_or_events)
+        self._oldest = None
 
     async def _commit_dead(self, batch: list[Arrival]) -> None:
         # Their events go first, or a job would show as failed before its error is known.
@@ -61,7 +69,10 @@ class Tracker:
                 readable[arrival.tag] = read(arrival, self._names)
             except Exception as error:
                 self._set_aside(feed, arrival.tag, f"{type(error).__name__}: {str(error)[:200]}")
-        if await self._store([r for found in readable.values() for r in found]):
+        together = [r for found in readable.values() for r in found]
+        if together and feed is self._news:
+            self._oldest = records.time_of(together[0]) or batch[0].at
+        if await self._store(together):
             for tag, found in list(readable.items()):
                 if faults := [fault for r in found if (fault := await self._store([r]))]:
                     self._set_aside(feed, tag, faults[0])

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
+from broker_sched import tracing
 from broker_sched.amqp.topology import Names
+from broker_sched.hooks.observers import Observers
+from broker_sched.server import telling
 from broker_sched.server.relay import Relay
 from broker_sched.settings import Settings
-from broker_sched.store import outbox
+from broker_sched.store import outbox, tallies
 from broker_sched.store.consequences import conclude
 from broker_sched.store.database import Database
 from broker_sched.store.turn import Turn
@@ -24,30 +27,35 @@ class Turns:
         database: Database,
         settings: Settings,
         relay: Relay,
+        observers: Observers,
         on_commit: Callable[[Turn], None],
     ) -> None:
         self._database = database
         self._names = Names(settings.namespace)
         self._max_job_size = settings.max_job_size
         self._relay = relay
+        self._observers = observers
         self._on_commit = on_commit
+        self._spans = tracing.spans("broker-sched-server")
 
     async def take(
         self, work: Callable[Concatenate[Turn, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        def transact(connection: sa.Connection) -> tuple[T, Turn, str | None]:
-            turn = Turn(connection, self._names, self._max_job_size)
+        def transact(connection: sa.Connection) -> tuple[T, Turn, str | None, Callable[[], None]]:
+            turn = Turn(connection, self._names, self._max_job_size, self._spans)
             result = work(turn, *args, **kwargs)
             conclude(turn)
+            tallies.add(turn)
             lease = self._relay.lease_for(turn.messages)
             outbox.add(connection, turn.messages, lease)
-            return result, turn, lease
+            return result, turn, lease, telling.prepare(turn, self._observers)
 
-        def pass_on(done: asyncio.Future[tuple[T, Turn, str | None]]) -> None:
+        def pass_on(done: asyncio.Future[Any]) -> None:
             if not done.cancelled() and done.exception() is None:
-                _, turn, lease = done.result()
+                _, turn, lease, tell = done.result()
                 self._relay.committed(turn.messages, lease)
                 self._on_commit(turn)
+                tell()
 
         # A thread cannot be cancelled, so what it commits has to be passed on in any case.
         writing = asyncio.ensure_future(self._database.write(transact))

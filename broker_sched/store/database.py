@@ -48,6 +48,7 @@ class Database:
         self._engine = self._backend.engine
         self._writer = ThreadPoolExecutor(1, "broker-sched-store-writer")
         self._readers = ThreadPoolExecutor(_READERS, "broker-sched-store-reader")
+        self._counter = ThreadPoolExecutor(1, "broker-sched-store-counter")
 
     async def open(self, patience: float = 0) -> None:
         """Applies the migrations that are due. It waits for a database server that is starting."""
@@ -82,8 +83,12 @@ class Database:
             self._readers, self._backend.begin_read, lambda c: work(c, *args, **kwargs)
         )
 
+    async def read_slowly(self, work: Callable[[sa.Connection], T]) -> T:
+        """On a thread that no request waits for."""
+        return await self._run(self._counter, self._backend.begin_read, work)
+
     async def close(self) -> None:
-        for threads in (self._writer, self._readers):
+        for threads in (self._writer, self._readers, self._counter):
             await asyncio.to_thread(threads.shutdown, cancel_futures=True)
         self._engine.dispose()
 

@@ -6,13 +6,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.control import GetRun, ListRuns, QueueStatus, RunPage
+from broker_sched.model.control import GetRun, ListRuns, RunPage
 from broker_sched.model.errors import JobNotFound
 from broker_sched.model.masking import mask
 from broker_sched.model.notices import QUEUE
 from broker_sched.model.states import State
 from broker_sched.model.status import RunStatus, RunSummary, StepStatus
 from broker_sched.model.times import moment
+from broker_sched.model.traces import trace_id
 from broker_sched.model.workflow import job_id
 from broker_sched.settings import MIB
 from broker_sched.store import reading, release
@@ -20,7 +21,8 @@ from broker_sched.store.schema import jobs, notices, runs, steps
 from broker_sched.store.sql import Row, among, each
 
 _ANSWER_BYTES = 4 * MIB
-_SUMMARY = [runs.c[name] for name in ("seq", *RunSummary.__struct_fields__)]
+_STORED = [name for name in RunSummary.__struct_fields__ if name in runs.c]
+_SUMMARY = [runs.c[name] for name in ("seq", "traceparent", *_STORED)]
 
 
 def run_summary(connection: sa.Connection, run_id: str) -> RunSummary:
@@ -54,21 +56,14 @@ def run_page(connection: sa.Connection, wanted: ListRuns) -> RunPage:
     return RunPage([RunSummary(**_summary(row)) for row in rows[: wanted.limit]], cursor)
 
 
-def queues(connection: sa.Connection, known: list[str]) -> list[QueueStatus]:
-    found = {name: QueueStatus(name, False, {}) for name in known}
-    unfinished = jobs.c.state.in_([str(state) for state in State if not state.is_final])
-    counts = sa.select(jobs.c.queue, jobs.c.state, sa.func.count()).where(unfinished)
-    for name, state, count in connection.execute(counts.group_by(jobs.c.queue, jobs.c.state)):
-        found.setdefault(name, QueueStatus(name, False, {})).counts[state] = count
-    for name in connection.scalars(
-        sa.select(notices.c.name).where(notices.c.kind == QUEUE, notices.c.is_on)
-    ):
-        found.setdefault(name, QueueStatus(name, True, {})).paused = True
-    return [found[name] for name in sorted(found)]
+def paused_queues(connection: sa.Connection) -> set[str]:
+    query = sa.select(notices.c.name).where(notices.c.kind == QUEUE, notices.c.is_on)
+    return set(connection.scalars(query))
 
 
 def _summary(row: Row) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in RunSummary.__struct_fields__} | {
+    return {name: getattr(row, name) for name in _STORED} | {
+        "trace_id": trace_id(row.traceparent),
         "state": State(row.state),
         "submitted_at": moment(row.submitted_at),
         "finished_at": row.finished_at and moment(row.finished_at),

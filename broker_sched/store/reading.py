@@ -8,15 +8,17 @@ import msgspec
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.control import Filter, Finished, ListDead, Page, PickJob
+from broker_sched.model.control import Filter, Finished, ListDead, Page, PickJob, Submitted
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.events import PHASE_ENDED
-from broker_sched.model.masking import mask, mask_urls
+from broker_sched.model.masking import mask, masked
 from broker_sched.model.outcome import Error, Progress
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.status import Attempt, JobStatus, JobSummary
+from broker_sched.model.traces import trace_id
 from broker_sched.settings import LARGEST_SIZE, MIB
 from broker_sched.store.schema import aliases, failed_attempts, jobs
+from broker_sched.store.sql import among, each
 
 MOST_ATTEMPTS = 50
 _ANSWER_BYTES = 2 * MIB
@@ -55,6 +57,11 @@ def status(connection: sa.Connection, job_id: str) -> JobStatus | None:
     return None if row is None else statuses(connection, [row.id])[0]
 
 
+def body(connection: sa.Connection, job_id: str) -> bytes:
+    """Unmasked, for plugins."""
+    return connection.scalar(sa.select(jobs.c.body).where(jobs.c.id == job_id)) or b""
+
+
 def find(connection: sa.Connection, pick: PickJob) -> Any:
     """A duplicate's id leads to the first job."""
     query = sa.select(jobs.c.id, jobs.c.state, jobs.c.generation, jobs.c.phase)
@@ -64,6 +71,14 @@ def find(connection: sa.Connection, pick: PickJob) -> Any:
         ).first()
     first = sa.select(aliases.c.job_id).where(aliases.c.id == pick.id).scalar_subquery()
     return connection.execute(query.where(jobs.c.id == sa.func.coalesce(first, pick.id))).first()
+
+
+def submitted(connection: sa.Connection, ids: Sequence[str]) -> dict[str, Submitted]:
+    firsts = dict(each(connection, aliases.select().where(among(aliases.c.id)), ids))
+    query = sa.select(jobs.c.id, jobs.c.state).where(among(jobs.c.id))
+    states = dict(each(connection, query, {firsts.get(its, its) for its in ids}))
+    found = ((its, firsts.get(its, its)) for its in ids)
+    return {its: Submitted(first, State(states[first])) for its, first in found if first in states}
 
 
 def finished(connection: sa.Connection, ids: Sequence[str]) -> Finished:
@@ -121,6 +136,7 @@ def _summary(row: Any) -> dict[str, Any]:
         "run_at": _time(row.run_at),
         "expires_at": _time(row.expires_at),
         "retry_at": _time(row.retry_at),
+        "trace_id": trace_id(row.traceparent),
         "progress": row.progress and msgspec.json.decode(row.progress, type=Progress),
     }
 
@@ -160,9 +176,7 @@ def _attempt_fields(row: Any) -> dict[str, Any]:
 
 
 def read_error(stored: bytes) -> Error:
-    error = msgspec.json.decode(stored, type=Error)
-    trace = error.traceback and mask_urls(error.traceback)
-    return Error(error.type, mask_urls(error.message), trace)
+    return masked(msgspec.json.decode(stored, type=Error))
 
 
 def _job(body: bytes | None) -> dict[str, Any] | None:

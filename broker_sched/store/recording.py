@@ -27,6 +27,7 @@ class Copy(msgspec.Struct, gc=False):
     priority: int | None
     submitted_at: float
     body: bytes
+    traceparent: str | None = None
 
 
 class Report(msgspec.Struct, gc=False):
@@ -51,7 +52,8 @@ def _fill_in_if_bare(insert: Any) -> Any:
     """An event may have come first."""
     return insert.on_conflict_do_update(
         index_elements=[jobs.c.id],
-        set_={name: insert.excluded[name] for name in ("priority", "submitted_at", "body")},
+        set_={name: insert.excluded[name] for name in ("priority", "submitted_at", "body")}
+        | {"traceparent": sa.func.coalesce(jobs.c.traceparent, insert.excluded.traceparent)},
         where=jobs.c.body.is_(None),
     )
 
@@ -70,16 +72,20 @@ def _replace_if_newer(insert: Any) -> Any:
     return insert.on_conflict_do_update(
         index_elements=[jobs.c.id],
         set_={name: insert.excluded[name] for name in changing}
-        | dict.fromkeys(("due_at", "blocked_on"), sa.null()),
+        | dict.fromkeys(("due_at", "blocked_on"), sa.null())
+        | {"traceparent": sa.func.coalesce(insert.excluded.traceparent, jobs.c.traceparent)},
         where=sa.and_(is_newer, ~has_succeeded),
     )
 
 
-_COPY = "id state task queue priority generation attempt phase submitted_at body".split()  # noqa: SIM905
+_COPY = [
+    *("id", "state", "task", "queue", "priority", "generation", "attempt", "phase"),
+    *("submitted_at", "traceparent", "body"),
+]
 _STATE = [
     *("id", "state", "task", "queue", "generation", "attempt", "phase", "submitted_at"),
     *("picked_at", "started_at", "finished_at", "retry_at", "worker", "reason", "error_type"),
-    *("progress", "error", "result"),
+    *("traceparent", "progress", "error", "result"),
 ]
 
 _copies = Bulk(jobs, _COPY, _fill_in_if_bare)
@@ -105,15 +111,18 @@ def record(turn: Turn, records: Sequence[Record]) -> None:
         if type(r) is Report:
             events.append(e := r.event)
             states.append(_state_row(e, e.phase, r.worker, now))
-            if e.reason is not None and e.finished_at is not None and e.state in _UNHAPPY:
-                failures.append(_failure_row(e, r.worker))
+            if e.finished_at is not None:
+                turn.attempts.append(e)
+                if e.reason is not None and e.state in _UNHAPPY:
+                    failures.append(_failure_row(e, r.worker))
         elif type(r) is Copy:
-            copies.append(
-                (r.id, "queued", r.task, r.queue, r.priority, 1, 1, 0, r.submitted_at, r.body)
-            )
+            place = r.id, "queued", r.task, r.queue, r.priority, 1, 1, 0
+            copies.append((*place, r.submitted_at, r.traceparent, r.body))
         elif type(r) is DeadLetter:
             events.append(r.event)
             states.append(_state_row(r.event, PHASE_DEAD_LETTER, None, now))
+            if r.event.error is not None:
+                turn.ended_here.append(r.event)
             letters.append({"job": r.event.id, "kept": r.properties, "letter": r.body})
         elif type(r) is Held:
             arrivals.append(copy.copy(r))  # The transaction may be tried again.
@@ -138,7 +147,7 @@ def _state_row(e: Event, phase: int, worker: str | None, now: float) -> tuple[An
     return (
         *(e.id, str(e.state), e.task, e.queue, e.generation, e.attempt, phase, e.picked_at or now),
         *(e.picked_at, e.started_at, e.finished_at, e.retry_at, worker if e.picked_at else None),
-        *(e.reason, error and error.type, e.progress and codec.encode(e.progress)),
+        *(e.reason, error and error.type, e.traceparent, e.progress and codec.encode(e.progress)),
         *(error and codec.encode(error), bytes(e.result) or None),
     )
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker_sched.amqp.forwarding import forwarded, unpack_properties
-from broker_sched.model import codec
+from broker_sched.model import codec, traces
 from broker_sched.model.events import PHASE_ENDED, Event, phase_of_restart, reply_body
 from broker_sched.model.job import DEFAULT_QUEUE, Job, identify
 from broker_sched.model.marks import Marks, read_marks
@@ -46,6 +46,7 @@ class Held(msgspec.Struct, kw_only=True, gc=False):
     due_at: float | None = None
     blocked_on: str | None = None
     is_open: bool | None = True
+    traceparent: str | None = None
     needs: bytes | None = None
     properties: bytes | None = None
     body: bytes | None = None
@@ -83,7 +84,8 @@ def _overwrite(insert: Any) -> Any:
 
 _write = Bulk(jobs, Held.__struct_fields__, _overwrite)
 _load = sa.select(*(jobs.c[name] for name in Held.__struct_fields__)).where(among(jobs.c.id))
-_addresses = sa.select(jobs.c.id, jobs.c.properties).where(among(jobs.c.id))
+_TOLD = ("id", "task", "queue", "generation", "attempt", "traceparent", "properties")
+_ending = jobs.update().where(among(jobs.c.id)).returning(*(jobs.c[name] for name in _TOLD))
 
 
 def load(turn: Turn, ids: Sequence[str]) -> list[Held]:
@@ -154,10 +156,14 @@ def end(
         "error_type": error and error.type,
         "error": error and codec.encode(error),
     }
-    each(turn.connection, jobs.update().where(among(jobs.c.id)).values(values | more), ids)
     for chunk in chunks(ids):
-        for job_id, properties in each(turn.connection, _addresses, chunk):
-            answer(turn, properties, job_id, state, reason, error, None)
+        for row in each(turn.connection, _ending.values(values | more), chunk):
+            answer(turn, row.properties, row.id, state, reason, error, None)
+            if reason not in (None, Reason.ITEM_FAILED):  # A fan-out's items have been counted.
+                event = Event(row.id, state, row.queue, row.task, row.generation, row.attempt)
+                event.finished_at, event.reason, event.error = turn.now, reason, error
+                event.traceparent = row.traceparent
+                turn.ended_here.append(event)
     turn.ended += ids
     turn.ended_jobs += ids
 
@@ -185,14 +191,18 @@ def _message(turn: Turn, row: Held, granted: bool) -> Message:
         admitted=1,
         granted=int(granted),
         tick_ms=round((row.tick or 0) * 1000),
+        ready_ms=int(turn.now * 1000),
         run=row.run_id or "",
     )
     key, body = row.queue.encode()[:255], row.body or b""
     message = persistent(turn.names.route, key, body, headers=marks.headers())
     if row.properties is not None:
         kept = unpack_properties(row.properties)
-        marks = replace(marks, suspect=read_marks(kept.headers).suspect)
+        earlier = read_marks(kept.headers)
+        marks = replace(marks, suspect=earlier.suspect, links=earlier.links)
         message.properties = forwarded(kept, marks.headers())
+    if row.traceparent is not None:
+        message.properties["headers"].setdefault(traces.HEADER, row.traceparent)
     if identify(body, message.properties.get("message_id"))[0] != row.id:
         message.properties["message_id"] = row.id
     message.properties["priority"] = row.priority

@@ -12,7 +12,7 @@ from broker_sched.model.job import new_id
 from broker_sched.model.notices import RUN, Notice
 from broker_sched.model.states import Reason, State
 from broker_sched.model.workflow import ALWAYS, FAILED, SUCCEEDED, Graph, WorkflowData, job_id
-from broker_sched.store import cancelling, release
+from broker_sched.store import cancelling, release, run_traces
 from broker_sched.store import steps as starting
 from broker_sched.store.schema import jobs, runs, steps
 from broker_sched.store.sql import Bulk, Row, among, each
@@ -51,6 +51,7 @@ def submit(
     graph: Graph,
     schedule: str | None = None,
     tick: float | None = None,
+    traceparent: str | None = None,
 ) -> str:
     """Returns the run's id, which is an earlier run's if that has the same id or key."""
     run_id, connection = data.id or new_id(), turn.connection
@@ -67,7 +68,8 @@ def submit(
         {"id": run_id, "name": data.name, "key": data.key, "schedule": schedule, "tick": tick}
         | {"state": str(State.RUNNING), "verdict": str(State.SUCCEEDED), "generation": 1}
         | {"open_steps": len(data.steps), "submitted_at": turn.now}
-        | {"meta": codec.encode(data.meta), "params": codec.encode(data.params)},
+        | {"meta": codec.encode(data.meta), "params": codec.encode(data.params)}
+        | run_traces.begin(turn, data.name, traceparent),
     )
     run = get(turn, run_id)
     rows = [
@@ -171,6 +173,7 @@ def resume(turn: Turn, run_id: str) -> None:
         if s.name not in done
     ]
     afresh = {"state": str(State.RUNNING), "verdict": str(State.SUCCEEDED), "finished_at": None}
+    afresh |= run_traces.begin(turn, run.name, run.traceparent)
     connection.execute(
         _progress,
         afresh | {"run": run_id, "open_steps": len(again), "generation": run.generation + 1},
@@ -240,6 +243,7 @@ def _end_if_cancelled_whole(turn: Turn, run: Row) -> None:
 def _end(turn: Turn, run: Row, state: str) -> None:
     turn.connection.execute(_progress, {"run": run.id, "state": state, "finished_at": turn.now})
     turn.ended.append(run.id)
+    turn.ended_runs.append(get(turn, run.id))
     if run.schedule is not None:
         turn.ended_ticks.append((run.schedule, run.tick))
 

@@ -67,6 +67,8 @@ jobs = Table(
     Column("blocked_on", Text),
     # Whether what follows from its end is still to be done.
     Column("is_open", Boolean),
+    # Of the latest attempt's span, and until then of the span that submitted it.
+    Column("traceparent", Text),
     # Large values come last, where SQLite need not read past them.
     Column("needs", LargeBinary),
     Column("progress", LargeBinary),
@@ -76,6 +78,9 @@ jobs = Table(
     Column("body", LargeBinary),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_state", "state", "seq"),
+    Index("jobs_by_task", "task", "seq"),
+    Index("jobs_by_queue", "queue", "seq"),
+    Index("jobs_by_time", "submitted_at", "seq"),
     _index_where_set("jobs_by_end", "finished_at", "state", "finished_at"),
     _index_where_set("jobs_by_key", "key", "key", "task", unique=True),
     _index_where_set("jobs_by_due", "due_at", "priority", "due_at"),
@@ -178,6 +183,10 @@ runs = Table(
     Column("tick", Double),
     Column("submitted_at", Double, nullable=False),
     Column("finished_at", Double),
+    # The run's own span, the span that started it, and when; a resume makes another.
+    Column("traceparent", Text),
+    Column("traced_from", Text),
+    Column("traced_at", Double),
     Column("meta", LargeBinary, nullable=False),
     Column("params", LargeBinary, nullable=False),
     Index("runs_by_id", "id", unique=True),
@@ -224,4 +233,27 @@ ticks = Table(
     # started, queued, or held by a pause.
     Column("state", Text, nullable=False),
     Index("ticks_in_line", "schedule", "state", "tick"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("sent_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("heartbeat", LargeBinary, nullable=False),
+)
+
+# What ended in each ten seconds of the last day.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("at", BigInteger, primary_key=True, autoincrement=False),
+    Column("queue", Text, primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("succeeded", "failed", "retried")),
+    Column("ran", BigInteger, nullable=False),
+    Column("run_time", Double, nullable=False),
+    Column("waited", BigInteger, nullable=False),
+    Column("wait_time", Double, nullable=False),
 )

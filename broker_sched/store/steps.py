@@ -12,7 +12,7 @@ from broker_sched.model.job import Job
 from broker_sched.model.states import Reason, State
 from broker_sched.model.workflow import MOST_ITEMS, PARAM, RESULT, Step, job_id
 from broker_sched.settings import MIB
-from broker_sched.store import release
+from broker_sched.store import release, run_traces
 from broker_sched.store.cancelling import CAUSE
 from broker_sched.store.release import Held
 from broker_sched.store.schema import jobs, runs, steps
@@ -39,6 +39,7 @@ def row_for(run: Row, name: str, job: Job, now: float, item: int | None = None) 
         step=name,
         item=item,
         tick=run.tick,
+        traceparent=run.traceparent,
     )
 
 
@@ -49,6 +50,7 @@ def start(turn: Turn, run: Row, ready: dict[str, Step]) -> None:
             args, kwargs, items = _resolve(turn, run, step)
             if step.for_each is None:
                 single.append(_prepared(turn, run, name, step, args, kwargs, None))
+                single[-1].properties = run_traces.links(turn, run, step)
             else:
                 _fan_out(turn, run, name, step, args, kwargs, items)
         except InvalidJob as error:
@@ -156,10 +158,11 @@ def _fan_out(
         raise InvalidJob(cause, Reason.TOO_LARGE)
     succeeded = sa.select(jobs.c.item).where(*_items(run, name, State.SUCCEEDED))
     done = set(turn.connection.scalars(succeeded))  # Before a resume.
-    rows, size = [], 0
+    rows, size, links = [], 0, run_traces.links(turn, run, step)
     for index, item in enumerate(items):
         if index not in done:
             rows.append(_prepared(turn, run, name, step, [item, *args], kwargs, index))
+            rows[-1].properties = links
             if (size := size + len(rows[-1].body or b"")) > LARGEST_FAN_OUT:
                 raise _too_large(LARGEST_FAN_OUT)
     this = steps.c.run_id == run.id, steps.c.name == name

@@ -77,6 +77,7 @@ def _fire_rows(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
         missed, due, following = rules.catch_up(schedule, next_at, missed_before, turn.now)
         if missed:
             fire(turn, [(schedule, tick) for tick in missed], in_line=True)
+        turn.lateness += (turn.now - tick for tick in due)
         fired += [(schedule, tick) for tick in due]
         latest = max(missed + due, default=None)
         moves.append({"schedule": name, "following": turn.due(following), "latest": latest})
@@ -201,7 +202,11 @@ def _record(turn: Turn, schedule: Schedule, tick: float, state: State) -> None:
 
 
 def _start(turn: Turn, started: Sequence[Tick]) -> None:
-    release.advance(turn, [_job(turn, *entry) for entry in started if entry[0].job])
+    rows = [_job(turn, *entry) for entry in started if entry[0].job]
+    if turn.spans is not None:
+        for row in rows:
+            row.traceparent = turn.spans.tick(str(row.schedule), row.queue, row.id, row.task)
+    release.advance(turn, rows)
     for schedule, tick in started:
         if schedule.workflow is not None:
             params = schedule.workflow.params | {rules.TICK_PARAM: spell(tick)}

@@ -4,18 +4,30 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from broker_sched.amqp.topology import Names
+from broker_sched.model.events import Event
 from broker_sched.model.message import Message
+from broker_sched.store.sql import Row
+
+if TYPE_CHECKING:
+    from broker_sched.tracing.spans import Spans
 
 
 class Turn:
     """Turns come one at a time, across all servers, so what one has read stays true."""
 
-    def __init__(self, connection: sa.Connection, names: Names, max_job_size: int) -> None:
+    def __init__(
+        self,
+        connection: sa.Connection,
+        names: Names,
+        max_job_size: int,
+        spans: "Spans | None" = None,
+    ) -> None:
+        self.spans = spans
         self.connection = connection
         self.names = names
         self.max_job_size = max_job_size
@@ -26,6 +38,13 @@ class Turn:
         """Ids of jobs and runs that a request may be waiting for."""
         self.due_at = math.inf
         """The earliest time that it gave the clock."""
+        # For tallies, metrics, observers and traces.
+        self.attempts: list[Event] = []
+        """Those that workers have ended."""
+        self.ended_here: list[Event] = []
+        """Jobs that ended with no worker's word."""
+        self.ended_runs: list[Row] = []
+        self.lateness: list[float] = []
         # The work that `consequences.conclude` still has to do.
         self.ended_jobs: list[str] = []
         self.ended_ticks: list[tuple[str, float]] = []
@@ -40,6 +59,7 @@ class Turn:
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
         lists: list[list[Any]] = [self.messages, self.ended, self.ended_jobs, self.ended_ticks]
+        lists += self.ended_here, self.ended_runs, self.lateness
         lengths = [len(each) for each in lists]
         try:
             with self.connection.begin_nested():

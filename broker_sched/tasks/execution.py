@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job
 from broker_sched.model.outcome import Outcome, describe, failure
-from broker_sched.model.retry import RetryLater
+from broker_sched.model.retry import GiveUp, RetryLater
 from broker_sched.model.states import Reason
 from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
@@ -24,7 +24,13 @@ _NO_RESULT = Outcome(msgspec.Raw(b"null"))
 class Execution:
     """What an executor's `run` gets."""
 
-    __slots__ = ("_deadline", "_job", "_max_result_size", "_refusal", "_task", "job")
+    # Most executions keep these defaults, and this is the hot path.
+    _wrappers: "Sequence[Wrapper]" = ()
+    _trace: dict[str, str] | None = None
+    """The headers that continue the attempt's trace."""
+    _step: str | None = None
+    _deadline: asyncio.Timeout | None = None
+    _refusal: InvalidJob | None = None
 
     def __init__(
         self, task: TaskDefinition, job: Job, current: CurrentJob, max_result_size: int
@@ -34,8 +40,6 @@ class Execution:
         self._task = task
         self._job = job
         self._max_result_size = max_result_size
-        self._deadline: asyncio.Timeout | None = None
-        self._refusal: InvalidJob | None = None
 
     @property
     def function(self) -> Callable[..., Any] | None:
@@ -69,12 +73,20 @@ class Execution:
             deadline.reschedule(loop.time() + left)
 
 
+Wrapper = Callable[[Execution], contextlib.AbstractContextManager[object] | None]
+
+
 def run_plain(execution: Execution) -> Outcome:
     """Calls a `def`. The caller provides a context of its own for the job."""
     CURRENT.set(execution.job)
     try:
-        args, kwargs = execution.arguments()
-        return _returned(execution, execution._task.function(*args, **kwargs))  # type: ignore[misc]
+        if not execution._wrappers:
+            return _returned(execution, _call(execution))
+        value = None  # A wrapper may swallow the exception.
+        with contextlib.ExitStack() as stack:
+            _wrap(stack, execution)
+            value = _call(execution)
+        return _returned(execution, value)
     except BaseException as error:
         return _raised(execution, error)
 
@@ -85,10 +97,13 @@ async def run_async(
     """Awaits an executor's `run`, and cancels it when the timeout is up."""
     CURRENT.set(execution.job)
     try:
-        if timeout is None:
+        if timeout is None and not execution._wrappers:
             return _returned(execution, await run(execution))
-        async with asyncio.timeout(timeout) as execution._deadline:
-            value = await run(execution)
+        value = None
+        with contextlib.ExitStack() as stack:
+            _wrap(stack, execution)
+            async with asyncio.timeout(timeout) as execution._deadline:
+                value = await run(execution)
         return _returned(execution, value)
     except BaseException as error:
         if execution._deadline is not None and execution._deadline.expired():
@@ -97,8 +112,18 @@ async def run_async(
 
 
 async def await_function(execution: Execution) -> Any:
+    return await _call(execution)
+
+
+def _call(execution: Execution) -> Any:
     args, kwargs = execution.arguments()
-    return await execution._task.function(*args, **kwargs)  # type: ignore[misc]
+    return execution._task.function(*args, **kwargs)  # type: ignore[misc]
+
+
+def _wrap(stack: contextlib.ExitStack, execution: Execution) -> None:
+    for wrapper in execution._wrappers:
+        if (manager := wrapper(execution)) is not None:
+            stack.enter_context(manager)
 
 
 def _returned(execution: Execution, value: Any) -> Outcome:
@@ -126,7 +151,7 @@ def _raised(execution: Execution, error: BaseException) -> Outcome:
         if isinstance(error, RetryLater):
             after = RetryLater(error.after).after
             return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=after)
-        hopeless = isinstance(error, execution._task.retry.give_up_on)
+        hopeless = isinstance(error, (GiveUp, execution._task.retry.give_up_on))
     return Outcome(
         reason=Reason.NOT_RETRYABLE if hopeless else Reason.EXCEPTION, error=describe(error)
     )

@@ -20,6 +20,8 @@ from broker_sched.tasks.definition import MAIN_IN_CHILD
 if TYPE_CHECKING:
     from broker_sched.tasks.registry import Registry
 
+BARE_APP = "broker_sched.bare:app"
+
 _LOADING = ContextVar("broker_sched.loading", default=False)
 
 

@@ -95,6 +95,7 @@ class Rules:
         following = replace(
             marks, attempt=marks.attempt + 1, suspect=suspect, restarts=0, unknown_ms=0, granted=0
         )
+        following = replace(following, ready_ms=int(event.retry_at * 1000))
         return event, [self._delayed(delivery, following, delay)]
 
     def _await_newer_worker(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
@@ -141,6 +142,8 @@ def _event(delivery: Delivery, state: State) -> Event:
         picked_at=delivery.picked_at,
         started_at=delivery.started_at,
         progress=delivery.progress,
+        waited=delivery.waited,
+        traceparent=delivery.traceparent,
     )
     if marks.admitted:
         event.admitted, event.granted = True, bool(marks.granted)

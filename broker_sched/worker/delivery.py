@@ -38,6 +38,8 @@ class Delivery:
     saw_cancel = False
     has_begun = False
     expires_at: float | None = None
+    span: Any = None
+    traceparent: str | None = None
 
     def __init__(
         self,
@@ -78,6 +80,13 @@ class Delivery:
         assert self.job is not None
         assert self.task is not None
         return self.task.retry.max_retries if self.job.max_retries is None else self.job.max_retries
+
+    @property
+    def waited(self) -> float | None:
+        ready = self.marks.ready_ms or (self.properties.headers or {}).get(SUBMITTED)
+        if self.started_at is None or not isinstance(ready, int) or ready <= 0:
+            return None
+        return max(round(self.started_at - ready / 1000, 4), 0)
 
     @property
     def fingerprint(self) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ import msgspec
 import uvloop
 
 from broker_sched import logs
+from broker_sched.builtin.http import LOOPBACK
 from broker_sched.loops import first_of
 from broker_sched.model.errors import BrokerSchedError
 from broker_sched.processes import follow_parent
@@ -29,7 +30,10 @@ async def _run(app: loading.BaseApp, locator: loading.Locator, options: WorkerOp
         await stop.wait()
         await worker.drain(options.grace, hurry)
 
-    worker = Worker(app._registry, app._settings, locator, options.queues, options.concurrency)
+    settings = app._settings
+    if options.is_dev and "http_allow_hosts" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"http_allow_hosts": LOOPBACK})
+    worker = Worker(app._registry, settings, locator, options.queues, options.concurrency)
     try:
         await first_of(worker.start(), stop.wait())
         if not stop.is_set():
@@ -44,7 +48,7 @@ def main() -> int:
         locator = loading.parse(options.app)
         app = loading.load(locator)
         logs.configure(app._settings.log_level, app._settings.log_format)
-        if options.log_every_job:
+        if options.is_dev:
             logging.getLogger("broker_sched.jobs").setLevel(logging.DEBUG)
         uvloop.run(_run(app, locator, options))
     except BrokerSchedError as error:

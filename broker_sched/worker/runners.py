@@ -3,22 +3,28 @@
 import asyncio
 import contextvars
 import functools
+import inspect
 import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import uvloop
 
-from broker_sched.builtin import plugin
+from broker_sched import tracing
+from broker_sched.builtin import http, plugin
 from broker_sched.builtin.pool import NOT_IMPORTABLE
 from broker_sched.builtin.threads import ThreadExecutor
 from broker_sched.hooks import Execution, Executor, WorkerInfo
-from broker_sched.hooks.loading import executor_classes, load_plugins
+from broker_sched.hooks.loading import Plugins
+from broker_sched.hooks.observers import Observers
 from broker_sched.loops import LoopThread
 from broker_sched.model.errors import ConfigError, nearest
+from broker_sched.model.outcome import Outcome
 from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
 from broker_sched.tasks.execution import run_async
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.escort import Escort
 from broker_sched.worker.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -37,8 +43,11 @@ class Runner(Protocol):
 
 
 class _ThreadRunner:
-    def __init__(self, executor: ThreadExecutor, slots: Slots, max_result_size: int) -> None:
+    def __init__(
+        self, executor: ThreadExecutor, slots: Slots, max_result_size: int, escort: Escort | None
+    ) -> None:
         self._executor = executor
+        self._escort = escort
         self._slots = slots
         self._max_result_size = max_result_size
 
@@ -50,15 +59,31 @@ class _ThreadRunner:
 
     def _run(self, delivery: Delivery | None) -> None:
         while delivery is not None:
-            outcome = delivery.veto() or self._executor.run_here(
-                delivery.execution(self._max_result_size)
-            )
-            delivery = self._slots.finish(delivery, outcome)
+            delivery = self._slots.finish(delivery, delivery.veto() or self._attempt(delivery))
+
+    def _attempt(self, delivery: Delivery) -> Outcome:
+        execution = delivery.execution(self._max_result_size)
+        if self._escort is None:
+            return self._executor.run_here(execution)
+        self._escort.begin(delivery, execution, in_child=False)
+        self._escort.end(delivery, outcome := self._executor.run_here(execution))
+        return outcome
 
 
 class _LoopRunner:
-    def __init__(self, run: Any, thread: LoopThread, slots: Slots, max_result_size: int) -> None:
+    def __init__(
+        self,
+        run: Any,
+        thread: LoopThread,
+        slots: Slots,
+        max_result_size: int,
+        escort: Escort | None,
+        *,
+        in_child: bool,
+    ) -> None:
         self.thread = thread
+        self._escort = escort
+        self._in_child = in_child
         self._run_execution = run
         self._slots = slots
         self._max_result_size = max_result_size
@@ -90,9 +115,12 @@ class _LoopRunner:
     async def _run(self, delivery: Delivery) -> None:
         execution = delivery.execution(self._max_result_size)
         delivery.has_begun = True
-        outcome = delivery.veto() or await run_async(
-            execution, self._run_execution, delivery.timeout
-        )
+        if (outcome := delivery.veto()) is None:
+            if self._escort is not None:
+                self._escort.begin(delivery, execution, in_child=self._in_child)
+            outcome = await run_async(execution, self._run_execution, delivery.timeout)
+            if self._escort is not None:
+                self._escort.end(delivery, outcome)
         del self._tasks[delivery]
         if following := self._slots.finish(delivery, outcome):
             self._spawn(following)
@@ -105,7 +133,12 @@ class Runners:
         self._registry = registry
         self._worker = worker
         self._slots = slots
-        self._executors = _choose_executors(registry, worker)
+        self._plugins = plugin.all_plugins(worker._settings, registry).checked()
+        self.observers = Observers(self._plugins)
+        if http.HTTP in self._plugins.executors():
+            registry.tasks.setdefault(http.TASK, http.task())
+        self._executors = _choose_executors(registry, worker, self._plugins)
+        self._isolated: Runner | None = None
         self._started: list[tuple[Executor, LoopThread]] = []
         self._hooks_ran = False
         self._isolation = asyncio.Semaphore(_MOST_ISOLATED)
@@ -113,13 +146,18 @@ class Runners:
         # Two loops, so that an `async def` that blocks cannot delay a child's timeout.
         self._tasks = LoopThread("broker-sched-tasks", uvloop.new_event_loop)
         self._others = LoopThread("broker-sched-executors")
-        size = worker._settings.max_result_size
-        self._isolated = _LoopRunner(self._run_isolated, self._others, slots, size)
 
     async def start(self) -> None:
         await asyncio.to_thread(self._registry.run_start_hooks, self._tasks.run)
         self._hooks_ran = True
-        size = self._worker._settings.max_result_size
+        # After the app's hooks, which may set up tracing themselves.
+        escort = Escort(self._plugins, self.observers, tracing.spans("broker-sched-worker"))
+        common = (
+            self._slots,
+            self._worker._settings.max_result_size,
+            escort if escort.is_needed else None,
+        )
+        await asyncio.to_thread(self.observers.tell, "on_worker_start", self._worker)
         for name, executor in self._executors.items():
             thread = self._tasks if name == ASYNCIO else self._others
             try:
@@ -128,13 +166,15 @@ class Runners:
                 raise ConfigError(f"executor {name!r} did not start: {error}") from error
             self._started.append((executor, thread))
             self._by_name[name] = (
-                _ThreadRunner(executor, self._slots, size)
+                _ThreadRunner(executor, *common)
                 if type(executor) is ThreadExecutor
-                else _LoopRunner(executor.run, thread, self._slots, size)
+                else _LoopRunner(executor.run, thread, *common, in_child=name == PROCESS)
             )
+        if PROCESS in self._executors and self._worker._locator:
+            self._isolated = _LoopRunner(self._run_isolated, self._others, *common, in_child=True)
 
     def pick(self, executor: str, *, isolate: bool) -> Runner:
-        if isolate and executor in (THREAD, ASYNCIO) and self._worker._locator:
+        if isolate and executor in (THREAD, ASYNCIO) and self._isolated:
             return self._isolated
         return self._by_name[executor]
 
@@ -152,7 +192,9 @@ class Runners:
                 await asyncio.wait_for(thread.call(executor.stop()), _STOP_TIMEOUT)
             except Exception:
                 log.exception("executor %s did not stop cleanly", type(executor).__name__)
+        await asyncio.to_thread(self.observers.close)
         if self._hooks_ran:
+            await asyncio.to_thread(self.observers.tell, "on_worker_stop", self._worker)
             await asyncio.to_thread(
                 self._registry.run_stop_hooks,
                 lambda hook: self._tasks.submit(hook).result(_STOP_TIMEOUT),
@@ -170,9 +212,11 @@ class Runners:
             self._isolation.release()
 
 
-def _choose_executors(registry: Registry, worker: WorkerInfo) -> dict[str, Executor]:
-    classes = executor_classes(load_plugins([plugin, *registry.plugins]))
-    names = {ASYNCIO, THREAD, PROCESS}
+def _choose_executors(
+    registry: Registry, worker: WorkerInfo, plugins: Plugins
+) -> dict[str, Executor]:
+    classes = plugins.executors()
+    names = {ASYNCIO, THREAD, PROCESS} & classes.keys()
     for task in registry.tasks.values():
         name = task.executor_for(task.timeout)
         if name not in classes:
@@ -182,4 +226,15 @@ def _choose_executors(registry: Registry, worker: WorkerInfo) -> dict[str, Execu
         if name == PROCESS and worker._locator is None:
             raise ConfigError(f"task {task.name!r} runs in a child process, but {NOT_IMPORTABLE}")
         names.add(name)
-    return {name: classes[name]() for name in sorted(names)}
+    return {name: _make(name, classes[name]) for name in sorted(names)}
+
+
+def _make(name: str, make: Callable[[], Executor]) -> Executor:
+    try:
+        executor = make()
+        for method in ("start", "run", "stop"):
+            if not inspect.iscoroutinefunction(getattr(executor, method, None)):
+                raise TypeError(f"it needs `async def {method}`")
+    except Exception as error:
+        raise ConfigError(f"executor {name!r} cannot be used: {error}") from None
+    return executor

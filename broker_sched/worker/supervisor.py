@@ -25,7 +25,7 @@ class WorkerOptions(msgspec.Struct):
     queues: list[str]
     concurrency: int
     grace: float
-    log_every_job: bool = False
+    is_dev: bool = False
 
 
 class _Seat:

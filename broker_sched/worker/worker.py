@@ -16,7 +16,7 @@ from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.topology import Names
 from broker_sched.amqp.wire import Wire
 from broker_sched.hooks import WorkerInfo
-from broker_sched.loops import first_of, wait_for
+from broker_sched.loops import Chores, first_of, wait_for
 from broker_sched.model.errors import nearest
 from broker_sched.model.job import needs_admission
 from broker_sched.model.outcome import Outcome, failure
@@ -26,6 +26,7 @@ from broker_sched.tasks.loading import Locator
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker import consequences, crashes
 from broker_sched.worker.delivery import CANCELLED, Delivery
+from broker_sched.worker.heartbeat import Heart
 from broker_sched.worker.intake import Intake
 from broker_sched.worker.notices import Follower
 from broker_sched.worker.pace import Pace
@@ -65,6 +66,12 @@ class Worker:
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._settler = Settler(self._publisher, self._names.events, self._name, self._on_ack)
+        self._heart = Heart(
+            *(self._publisher, self._names.workers, self._slots),
+            *(self._name, self._queues, list(registry.tasks)),
+        )
+        self._beating = Chores()
+        self._observers = self._runners.observers
         self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
         self._redeliveries = crashes.Redeliveries()
         self._pace = Pace()
@@ -153,7 +160,12 @@ class Worker:
         self._settle(delivery, failure(reason, message), delivery.picked_at)
 
     def _settle(self, delivery: Delivery, outcome: Outcome, now: float) -> None:
-        self._settler.settle(delivery, self._rules.ended(delivery, outcome, now))
+        event, _ = ended = self._rules.ended(delivery, outcome, now)
+        self._settler.settle(delivery, ended)
+        # A wait for a newer worker is no failure, and has no end.
+        if event and event.state in self._observers.states and event.finished_at:
+            meta = delivery.job.meta if delivery.job else None
+            self._observers.ended(event, meta, len(delivery.body))
 
     def _hand_back(self, delivery: Delivery, *, suspected: bool = False) -> None:
         self._settler.settle(delivery, self._rules.handed_back(delivery, suspected=suspected))
@@ -177,6 +189,8 @@ class Worker:
         await self._link.get_within(self._settings.connect_timeout)
         await self._publisher.link.get_within(self._settings.connect_timeout)
         await self._runners.start()
+        await self._heart.beat(1)
+        self._beating.start(self._heart.run())
         for queue in set(self._queues) - set(known := self._registry.queues()):
             log.warning("no task names queue %r%s", queue, nearest(queue, known))
         log.info(
@@ -226,6 +240,7 @@ class Worker:
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Lets running jobs finish and hands back the rest. `work` must still be running."""
         self._is_draining = self._slots.is_paused = True
+        self._heart.drain()
         if self._intake is not None:
             self._intake.is_draining = True
         self._nudge.set()
@@ -248,6 +263,8 @@ class Worker:
         self._slots.withdraw()
         self._slots.abandon()
         await self._settler.finish(0)
+        await self._beating.cancel()
+        await self._heart.stop()
         await self._link.close()
         await self._publisher.link.close()
         await self._runners.stop()

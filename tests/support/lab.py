@@ -96,6 +96,7 @@ class Lab(contextlib.ExitStack):
             "url": url,
             "namespace": self.namespace,
             "database_url": f"sqlite:///{self.database}",
+            "http_port": "off",
         }
         self._ledger = folder / "ledger"
         self._ledger.touch()

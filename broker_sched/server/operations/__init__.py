@@ -6,18 +6,38 @@
 import asyncio
 from typing import Any
 
+from broker_sched.amqp.faults import Lost
 from broker_sched.model import codec, workflow
 from broker_sched.model.control import OPERATIONS
-from broker_sched.model.errors import InvalidJob, RequestFailed, nearest
-from broker_sched.server.operations import dead, jobs, queues, runs, schedules
-from broker_sched.server.operations.context import Context
+from broker_sched.model.errors import (
+    BrokerUnavailable,
+    ConfigError,
+    InvalidJob,
+    RequestFailed,
+    SubmitUnconfirmed,
+    nearest,
+)
+from broker_sched.model.job import Job
+from broker_sched.model.schedule import Schedule
+from broker_sched.server.operations import dead, jobs, queues, runs, schedules, server, workers
+from broker_sched.server.operations.context import Context, log
 from broker_sched.store.database import BadData, StoreUnavailable
 
 LARGEST_REQUEST = workflow.LARGEST_WORKFLOW + 1000
 
-_GROUPS = {"jobs": jobs, "dead": dead, "runs": runs, "schedules": schedules, "queues": queues}
+_GROUPS = {
+    "jobs": jobs,
+    "dead": dead,
+    "runs": runs,
+    "schedules": schedules,
+    "queues": queues,
+    "workers": workers,
+    "server": server,
+}
+_WHAT: dict[type, str] = {Job: "job", Schedule: "schedule"}
 _READERS: dict[str, codec.Reader[Any]] = {
-    op: codec.Reader(spec.params, "`params`") for op, spec in OPERATIONS.items()
+    op: codec.Reader(spec.params, _WHAT.get(spec.params, "request"), Job)
+    for op, spec in OPERATIONS.items()
 }
 
 
@@ -35,5 +55,10 @@ async def carry_out(context: Context, op: str, params: bytes) -> Any:
         return await getattr(_GROUPS[group], name)(context, checked)
     except (InvalidJob, BadData) as error:
         raise RequestFailed(str(error)) from None
+    except (Lost, BrokerUnavailable, SubmitUnconfirmed) as error:
+        raise RequestFailed(f"the broker is not available: {error}", "unavailable") from None
+    except ConfigError as error:
+        log.error("%s failed: %s", op, error)
+        raise RequestFailed(str(error), "unavailable") from None
     except StoreUnavailable as error:
         raise RequestFailed(f"the server's database failed: {error}", "unavailable") from None

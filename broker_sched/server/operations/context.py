@@ -3,10 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.topology import Names
+from broker_sched.client.sealing import Sealer
+from broker_sched.client.session import Session
 from broker_sched.model.errors import RequestFailed
+from broker_sched.server.attachment import Attachment
+from broker_sched.server.census import Census
 from broker_sched.server.turns import Turns
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database
@@ -14,13 +22,40 @@ from broker_sched.store.database import Database
 log = logging.getLogger("broker_sched.server")
 
 
+class Caller(NamedTuple):
+    name: str
+    """For the log of changes."""
+    headers: dict[Any, Any] | None = None
+    """With its trace, if it has one."""
+
+
+CALLER: ContextVar[Caller] = ContextVar("broker_sched.caller")
+
+
+def log_change(what: str, *values: object) -> None:
+    log.info("%s, by %s", what % values, CALLER.get().name)
+
+
 @dataclass
 class Context:
+    """It outlives connections, so that the store can be read while the broker is away."""
+
+    name: str
+    names: Names
     database: Database
     turns: Turns
     waiters: Waiters
+    census: Census
     queues: list[str]
-    caught_up: Callable[[], Awaitable[None]]
+    sealer: Sealer
+    session: Session
+    carry_out: Callable[[str, bytes], Awaitable[Any]]
+    attachment: Attachment | None = None
+
+    async def caught_up(self) -> None:
+        if self.attachment is None:
+            raise Lost("the server is not connected")
+        await self.attachment.tracker.caught_up()
 
     async def catch_up(self) -> None:
         """Before an answer that rests on a job not being there."""
@@ -33,5 +68,9 @@ class Context:
 
     async def freshen(self, seconds: float = 0.1) -> None:
         """So that an answer covers what was just submitted, unless the tracker is far behind."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.caught_up(), seconds)
+        if self.attachment is not None and self.attachment.tracker.lag < max(seconds, 1):
+            with contextlib.suppress(TimeoutError, Lost):
+                await asyncio.wait_for(self.caught_up(), seconds)
+
+    async def depths(self, queues: Iterable[str]) -> dict[str, int]:
+        return await self.attachment.depths(queues) if self.attachment else {}

@@ -3,9 +3,17 @@
 from collections.abc import Callable
 
 from broker_sched.model import codec
-from broker_sched.model.control import Changed, ChangeDead, Filter, ListDead, Page
+from broker_sched.model.control import (
+    Changed,
+    ChangeDead,
+    DeadGroups,
+    Filter,
+    ListDead,
+    Nothing,
+    Page,
+)
 from broker_sched.model.states import State
-from broker_sched.server.operations.context import Context, log
+from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store import changing, reading
 from broker_sched.store.turn import Turn
 
@@ -15,6 +23,11 @@ Chunk = Callable[[Turn, Filter, int | None], changing.Progress]
 async def list_(context: Context, params: ListDead) -> Page:
     await context.freshen()
     return await context.database.read(reading.page, params, State.FAILED)
+
+
+async def groups(context: Context, params: Nothing) -> DeadGroups:
+    await context.freshen()
+    return DeadGroups(await context.census.dead_groups.get())
 
 
 async def replay(context: Context, params: ChangeDead) -> Changed:
@@ -34,5 +47,5 @@ async def _change(context: Context, verb: str, params: ChangeDead, chunk: Chunk)
     while before is not None:
         count, before = await context.turns.take(chunk, params, before)
         total += count
-    log.info("dead letters %s: %d, by %.500s", verb, total, codec.encode(params).decode())
+    log_change("dead letters %s: %d, matching %.500s", verb, total, codec.encode(params).decode())
     return Changed(total)

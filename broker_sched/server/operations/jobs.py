@@ -1,9 +1,16 @@
 """`jobs.*`"""
 
 import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import Any
 
+from broker_sched import tracing
+from broker_sched.client.sealing import each_of
 from broker_sched.loops import first_of
+from broker_sched.model import codec
 from broker_sched.model.control import (
+    AllSubmitted,
     Cancelled,
     Finished,
     GetJob,
@@ -11,12 +18,46 @@ from broker_sched.model.control import (
     MoveJob,
     Page,
     PickJob,
+    SubmitJobs,
+    Submitted,
     WaitForJobs,
 )
 from broker_sched.model.errors import JobNotFound
+from broker_sched.model.job import Job
+from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus
-from broker_sched.server.operations.context import Context, log
+from broker_sched.server.operations.context import CALLER, Context, log_change
 from broker_sched.store import reading, runs, timing
+from broker_sched.store.database import StoreUnavailable
+
+
+async def submit(context: Context, params: Job) -> Submitted:
+    return (await submit_many(context, SubmitJobs([params]))).jobs[0]
+
+
+async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
+    """Through the broker, as a client does, so that a confirm means the same."""
+
+    async def ask(op: str, params: Mapping[str, Any], timeout: float | None) -> Any:
+        return await asyncio.wait_for(context.carry_out(op, codec.encode(params)), timeout)
+
+    if len(params.jobs) > 100:
+        drafts = await asyncio.to_thread(each_of, params.jobs, context.sealer.draft)
+    else:
+        drafts = each_of(params.jobs, context.sealer.draft)
+    envelopes = await context.sealer.seal_async(drafts, ask)
+    with tracing.publishing_for(CALLER.get().headers, envelopes):
+        await context.session.submit(envelopes)
+    held = [job_id for job_id, message in envelopes if message.exchange == context.names.admit]
+    known: dict[str, Submitted] = {}
+    if held:
+        await context.freshen(2)
+        with contextlib.suppress(StoreUnavailable):  # They are safe in the broker all the same.
+            known = await context.database.read(reading.submitted, held)
+    states = dict.fromkeys(held, State.WAITING)
+    return AllSubmitted(
+        [known.get(its) or Submitted(its, states.get(its, State.QUEUED)) for its, _ in envelopes]
+    )
 
 
 async def get(context: Context, params: GetJob) -> JobStatus:
@@ -62,11 +103,13 @@ async def list_(context: Context, params: ListJobs) -> Page:
 async def cancel(context: Context, params: PickJob) -> Cancelled:
     await context.freshen(2)
     answer = await context.turns.take(runs.cancel_job_or_fan_out, params)
-    log.info("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
+    log_change("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
     return answer
 
 
 async def move(context: Context, params: MoveJob) -> JobStatus:
     if await context.database.read(reading.find, params) is None:
         await context.catch_up()
-    return await get(context, GetJob(await context.turns.take(timing.move, params)))
+    job_id = await context.turns.take(timing.move, params)
+    log_change("moved job %r", job_id)
+    return await get(context, GetJob(job_id))

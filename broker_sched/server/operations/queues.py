@@ -1,15 +1,19 @@
 """`queues.*`"""
 
-from broker_sched.model.control import Nothing, PickByName, Queues, QueueStatus
+from broker_sched.model.control import Nothing, PickByName, Queues
 from broker_sched.model.errors import RequestFailed
+from broker_sched.model.fleet import QueueStatus
 from broker_sched.model.job import read_queue_name
-from broker_sched.server.operations.context import Context, log
+from broker_sched.server.operations import workers
+from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store import cancelling, overview
+
+_MOST_QUEUES = 1000
 
 
 async def list_(context: Context, params: Nothing) -> Queues:
     await context.freshen()
-    return Queues(await context.database.read(overview.queues, context.queues))
+    return Queues(await _statuses(context, None))
 
 
 async def pause(context: Context, params: PickByName) -> QueueStatus:
@@ -26,5 +30,27 @@ async def _set_paused(context: Context, params: PickByName, is_paused: bool) -> 
     except ValueError as error:
         raise RequestFailed(str(error)) from None
     await context.turns.take(cancelling.set_paused, name, is_paused)
-    log.info("%s queue %r", "paused" if is_paused else "resumed", name)
-    return next(q for q in await context.database.read(overview.queues, [name]) if q.name == name)
+    log_change("%s queue %r", "paused" if is_paused else "resumed", name)
+    return (await _statuses(context, name))[0]
+
+
+async def _statuses(context: Context, only: str | None) -> list[QueueStatus]:
+    paused = await context.database.read(overview.paused_queues)
+    counts = await context.census.by_queue.get()
+    fleet = [w for w in (await workers.list_(context, Nothing())).workers if w.state == "live"]
+    # Those that a publisher may have made up come last.
+    known = [*context.queues, *(q for worker in fleet for q in worker.queues), *paused, *counts]
+    names = [only] if only else sorted(list(dict.fromkeys(known))[:_MOST_QUEUES])
+    depths = await context.depths(context.names.queue(n) for n in names if len(n.encode()) <= 100)
+    found = {
+        name: QueueStatus(
+            name, name in paused, counts.get(name, {}), depths.get(context.names.queue(name))
+        )
+        for name in names
+    }
+    for worker in fleet:
+        for queue in filter(None, map(found.get, worker.queues)):
+            queue.workers += 1
+            queue.slots += worker.slots
+            queue.busy += worker.busy
+    return list(found.values())

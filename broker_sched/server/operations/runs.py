@@ -6,13 +6,15 @@ import contextlib
 from broker_sched.model import workflow
 from broker_sched.model.control import Cancelled, GetRun, ListRuns, PickRun, RunPage
 from broker_sched.model.status import RunStatus, RunSummary
-from broker_sched.server.operations.context import Context, log
+from broker_sched.model.traces import traceparent_in
+from broker_sched.server.operations.context import CALLER, Context, log_change
 from broker_sched.store import overview, runs
 
 
 async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:
     graph = await asyncio.to_thread(workflow.check, params)
-    run_id = await context.turns.take(runs.submit, params, graph)
+    parent = traceparent_in(CALLER.get().headers)
+    run_id = await context.turns.take(runs.submit, params, graph, traceparent=parent)
     return await context.database.read(overview.run_summary, run_id)
 
 
@@ -33,12 +35,12 @@ async def list_(context: Context, params: ListRuns) -> RunPage:
 async def cancel(context: Context, params: PickRun) -> Cancelled:
     await context.freshen(2)
     answer = await context.turns.take(runs.cancel, params.id)
-    log.info("cancel of run %r: %s", params.id, answer.outcome)
+    log_change("cancel of run %r: %s", params.id, answer.outcome)
     return answer
 
 
 async def resume(context: Context, params: PickRun) -> RunSummary:
     await context.freshen(2)
     await context.turns.take(runs.resume, params.id)
-    log.info("resumed run %r", params.id)
+    log_change("resumed run %r", params.id)
     return await context.database.read(overview.run_summary, params.id)

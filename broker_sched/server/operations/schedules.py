@@ -15,7 +15,7 @@ from broker_sched.model.control import (
 )
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.schedule import Schedule, ScheduleStatus, check
-from broker_sched.server.operations.context import Context, log
+from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store import schedules
 
 
@@ -49,19 +49,19 @@ async def resume(context: Context, params: PickByName) -> ScheduleStatus:
 
 async def trigger(context: Context, params: PickByName) -> Ticked:
     ids = await context.turns.take(schedules.trigger, params.name)
-    log.info("triggered schedule %r", params.name)
+    log_change("triggered schedule %r", params.name)
     return Ticked(ids)
 
 
 async def backfill(context: Context, params: Backfill) -> Ticked:
     ids = await context.turns.take(schedules.backfill, params)
-    log.info("backfilled schedule %r; new ticks: %d", params.name, len(ids))
+    log_change("backfilled schedule %r; new ticks: %d", params.name, len(ids))
     return Ticked(ids)
 
 
 async def remove(context: Context, params: PickByName) -> Changed:
     await context.turns.take(schedules.remove, params.name)
-    log.info("removed schedule %r", params.name)
+    log_change("removed schedule %r", params.name)
     return Changed(1)
 
 
@@ -73,5 +73,5 @@ async def sync(context: Context, params: SyncSchedules) -> Synced:
 
 
 async def _done(context: Context, verb: str, name: str) -> ScheduleStatus:
-    log.info("%s schedule %r", verb, name)
+    log_change("%s schedule %r", verb, name)
     return await get(context, PickByName(name))

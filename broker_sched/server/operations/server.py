@@ -1,0 +1,32 @@
+"""`server.*`"""
+
+import time
+
+from broker_sched.hooks.loading import version
+from broker_sched.model.control import GetStats, Nothing
+from broker_sched.model.fleet import ServerStatus, Stats
+from broker_sched.model.times import moment
+from broker_sched.server.operations.context import Context
+from broker_sched.store import tallies
+
+
+async def get(context: Context, params: Nothing) -> ServerStatus:
+    names = context.names
+    depths = await context.depths([names.tracker, names.aside])
+    return ServerStatus(
+        name=context.name,
+        version=version(),
+        namespace=names.namespace,
+        database=context.database.place,
+        time=moment(time.time()),
+        is_connected=context.attachment is not None,
+        tracker_backlog=depths.get(names.tracker),
+        tracker_lag=round(context.attachment.tracker.lag, 3) if context.attachment else 0,
+        set_aside=depths.get(names.aside),
+    )
+
+
+async def stats(context: Context, params: GetStats) -> Stats:
+    await context.freshen()
+    counts = await context.census.by_state.get()
+    return await context.database.read(tallies.stats, params, time.time(), counts)

@@ -1,0 +1,16 @@
+"""`workers.*`"""
+
+import asyncio
+import contextlib
+
+from broker_sched.amqp.faults import Lost
+from broker_sched.model.control import Nothing, Workers
+from broker_sched.server.operations.context import Context
+from broker_sched.store import workers
+
+
+async def list_(context: Context, params: Nothing) -> Workers:
+    if context.attachment is not None:
+        with contextlib.suppress(TimeoutError, Lost):
+            await asyncio.wait_for(context.attachment.roster.feed.settled(), 0.1)
+    return Workers(await context.database.read(workers.listed))

@@ -1,0 +1,53 @@
+"""From the web's loop to the server's operations."""
+
+import asyncio
+import contextvars
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import Request
+
+from broker_sched.model import codec
+from broker_sched.model.errors import RequestFailed
+from broker_sched.server.operations.context import CALLER, Caller
+from broker_sched.server.server import Server
+from broker_sched.settings import Settings
+
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+
+
+class Bridge:
+    """Made on the server's loop."""
+
+    def __init__(self, server: Server, settings: Settings) -> None:
+        self.server = server
+        self.settings = settings
+        self._loop = asyncio.get_running_loop()
+
+    async def call(
+        self, request: Request, op: str, params: Mapping[str, Any] | bytes = b"{}"
+    ) -> Any:
+        """Returns the operation's result, or raises `RequestFailed`."""
+        if not self.server.has_started:
+            raise RequestFailed("the server is starting; try again", "unavailable")
+        body = params if isinstance(params, bytes) else codec.encode(params)
+        headers = {
+            name: request.headers[name] for name in _TRACE_HEADERS if name in request.headers
+        }
+        caller = Caller(f"HTTP from {request.client.host if request.client else '?'}", headers)
+
+        async def carry_out() -> Any:
+            CALLER.set(caller)
+            return await self.server.context.carry_out(op, body)
+
+        done = contextvars.Context().run(asyncio.run_coroutine_threadsafe, carry_out(), self._loop)
+        return await asyncio.wrap_future(done)
+
+
+def bridge_of(request: Request) -> Bridge:
+    bridge: Bridge = request.app.state.bridge
+    return bridge
+
+
+async def call(request: Request, op: str, params: Mapping[str, Any] | bytes = b"{}") -> Any:
+    return await bridge_of(request).call(request, op, params)

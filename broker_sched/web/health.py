@@ -1,0 +1,93 @@
+"""`/healthz`, `/readyz` and `/metrics`."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from broker_sched.model.errors import RequestFailed
+from broker_sched.model.fleet import QueueStatus, ServerStatus, WorkerStatus
+from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.server.metrics import Metrics
+from broker_sched.web.bridge import bridge_of, call
+
+PROBES = ("/healthz", "/readyz")
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/healthz")
+async def healthz() -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+@router.get("/readyz")
+async def readyz(request: Request) -> Response:
+    """It needs no token, so it says no more than which part is away."""
+    problem = None
+    if bridge_of(request).server.context.attachment is None:
+        problem = "no broker"
+    else:
+        try:
+            await asyncio.wait_for(call(request, "runs.list", {"limit": 1}), 2)
+        except (RequestFailed, TimeoutError):
+            problem = "no database"
+    return JSONResponse({"status": problem or "ok"}, 503 if problem else 200)
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    server, queues, workers = await call(request, "server.get"), [], None
+    with contextlib.suppress(RequestFailed):  # The tracker's lag matters most with the store away.
+        queues = (await call(request, "queues.list")).queues
+        workers = (await call(request, "workers.list")).workers
+    families = [*_recorded(bridge_of(request).server.metrics), *_present(server, queues, workers)]
+    return Response(generate_latest(_Collected(families)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Collected:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _recorded(metrics: Metrics) -> Iterator[Metric]:
+    task = ["task"]
+    jobs = CounterMetricFamily("broker_sched_jobs", "Jobs that ended.", labels=[*task, "outcome"])
+    retries = CounterMetricFamily("broker_sched_retries", "Attempts to be repeated.", labels=task)
+    wait = HistogramMetricFamily("broker_sched_wait_seconds", "Time in the queue.", labels=task)
+    run = HistogramMetricFamily("broker_sched_run_seconds", "Time of an attempt.", labels=task)
+    for name, own in list(metrics.tasks.items()):
+        for state in sorted(FINAL_STATES):
+            jobs.add_metric([name, state], own.outcomes[state])
+        retries.add_metric([name], own.outcomes[State.RETRYING])
+        wait.add_metric([name], list(own.wait_time.buckets()), own.wait_time.total)
+        run.add_metric([name], list(own.run_time.buckets()), own.run_time.total)
+    late = HistogramMetricFamily("broker_sched_schedule_lateness_seconds", "From tick to firing.")
+    late.add_metric([], list(metrics.lateness.buckets()), metrics.lateness.total)
+    yield from (jobs, retries, wait, run, late)
+
+
+def _present(
+    server: ServerStatus, queues: list[QueueStatus], workers: list[WorkerStatus] | None
+) -> Iterator[Metric]:
+    for name, meaning in (("depth", "Messages that wait."), ("workers", "Its live workers.")):
+        family = GaugeMetricFamily(f"broker_sched_queue_{name}", meaning, labels=["queue"])
+        for queue in queues:
+            if queue.depth is not None:  # A name that a publisher made up gets no label.
+                family.add_metric([queue.name], getattr(queue, name))
+        yield family
+    live = None if workers is None else sum(worker.state != "lost" for worker in workers)
+    for name, meaning, value in (
+        ("live_workers", "Workers that send heartbeats.", live),
+        ("tracker_lag_seconds", "The age of the oldest news not yet recorded.", server.tracker_lag),
+        ("tracker_backlog", "Messages that wait for the tracker.", server.tracker_backlog),
+    ):
+        if value is not None:
+            yield GaugeMetricFamily(f"broker_sched_{name}", meaning, value)
