@@ -1,0 +1,1 @@
+"""A kit for testing tasks, the code that submits them, and executors."""
