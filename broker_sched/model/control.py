@@ -98,6 +98,7 @@ class ListJobs(ListDead):
 class Page(msgspec.Struct):
     jobs: list[JobSummary]
     cursor: str | None
+    """Set while there may be more. With a rare filter, a page may be short or empty before that."""
 
 
 class ChangeDead(Filter):
@@ -108,6 +109,14 @@ class ChangeDead(Filter):
     def __post_init__(self) -> None:
         if not self.all and all(getattr(self, f) is None for f in Filter.__struct_fields__):
             raise ValueError("give ids or a filter, or set all to true")
+
+
+class ChangeJobs(ChangeDead):
+    state: State | None = None
+
+    def __post_init__(self) -> None:
+        if self.state is None:
+            super().__post_init__()
 
 
 class DeadGroup(msgspec.Struct):
@@ -246,6 +255,9 @@ OPERATIONS = {
     "jobs.wait": Operation(WaitForJobs, Finished, reads_only=True),
     "jobs.list": Operation(ListJobs, Page, reads_only=True),
     "jobs.cancel": Operation(PickJob, Cancelled),
+    "jobs.cancel_many": Operation(ChangeJobs, Changed),
+    "jobs.retry": Operation(PickJob, JobStatus),
+    "jobs.retry_many": Operation(ChangeJobs, Changed),
     "jobs.move": Operation(MoveJob, JobStatus),
     "dead.list": Operation(ListDead, Page, reads_only=True),
     "dead.groups": Operation(Nothing, DeadGroups, reads_only=True),

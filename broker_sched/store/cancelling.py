@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.control import Cancelled, CancelOutcome, PickJob
+from broker_sched.model.control import Cancelled, PickJob
 from broker_sched.model.events import PHASE_DEAD_LETTER, PHASE_ENDED
 from broker_sched.model.message import persistent
 from broker_sched.model.notices import JOB, KEPT_SECONDS, QUEUE, RUN, Notice, Notices
@@ -14,7 +14,7 @@ from broker_sched.model.outcome import failure
 from broker_sched.model.states import Reason, State
 from broker_sched.store import reading, release
 from broker_sched.store.schema import jobs, notices
-from broker_sched.store.sql import Bulk, among, chunks, each
+from broker_sched.store.sql import Bulk, Row, among, chunks, each
 from broker_sched.store.turn import Turn
 
 KEY = "key"
@@ -44,18 +44,19 @@ def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
             turn, Notice(JOB, pick.id) if pick.id else Notice(KEY, key_name(pick.task, pick.key))
         )
         return Cancelled("pending", None)
-    outcome: CancelOutcome
     if State(row.state).is_final and row.phase >= PHASE_DEAD_LETTER:
-        outcome = "already_finished"
-    elif row.state in IN_THE_STORE:
-        outcome = "cancelled"
-        release.end(turn, [row.id], State.CANCELLED, Reason.CANCELLED, CAUSE)
-    else:
-        outcome = "already_started" if row.state == State.RUNNING else "pending"
-        announce(turn, Notice(JOB, row.id, row.generation))
-        if row.state in IN_THE_BROKER:
-            cancel_provisionally(turn, [row.id])
-    return Cancelled(outcome, row.id)
+        return Cancelled("already_finished", row.id)
+    cancel_unfinished(turn, [row])
+    if row.state in IN_THE_STORE:
+        return Cancelled("cancelled", row.id)
+    return Cancelled("already_started" if row.state == State.RUNNING else "pending", row.id)
+
+
+def cancel_unfinished(turn: Turn, rows: Sequence[Row]) -> None:
+    stored = [row.id for row in rows if row.state in IN_THE_STORE]
+    release.end(turn, stored, State.CANCELLED, Reason.CANCELLED, CAUSE)
+    announce(turn, *(Notice(JOB, r.id, r.generation) for r in rows if r.state not in IN_THE_STORE))
+    cancel_provisionally(turn, [row.id for row in rows if row.state in IN_THE_BROKER])
 
 
 def cancel_provisionally(turn: Turn, ids: Sequence[str]) -> None:
@@ -85,20 +86,21 @@ def set_paused(turn: Turn, queue: str, is_paused: bool) -> None:
     announce(turn, Notice(QUEUE, queue, max(last + 1, int(turn.now * 1000)), is_paused))
 
 
-def announce(turn: Turn, notice: Notice) -> None:
-    row = notice.kind, notice.name, notice.version, notice.is_on, turn.now
-    _remember.run(turn.connection, [row])
-    _tell_workers(turn, [notice])
+def announce(turn: Turn, *news: Notice) -> None:
+    _remember.run(turn.connection, [(n.kind, n.name, n.version, n.is_on, turn.now) for n in news])
+    _tell_workers(turn, news)
 
 
 def repeat_notices(turn: Turn) -> None:
     """Forgets the cancels that are done with, and repeats the rest before the stream drops them."""
+    # Also after a retry, since the cancelled message may still be ahead of the new one.
     may_come = (jobs.c.phase < PHASE_ENDED) | (jobs.c.state == str(State.RETRYING))
-    unsure = may_come, jobs.c.generation <= notices.c.version
     matters = sa.or_(
         notices.c.kind == QUEUE,
-        sa.and_(notices.c.kind == JOB, sa.exists().where(jobs.c.id == notices.c.name, *unsure)),
-        sa.and_(notices.c.kind == RUN, sa.exists().where(jobs.c.run_id == notices.c.name, *unsure)),
+        sa.and_(notices.c.kind == JOB, sa.exists().where(jobs.c.id == notices.c.name, may_come)),
+        sa.and_(
+            notices.c.kind == RUN, sa.exists().where(jobs.c.run_id == notices.c.name, may_come)
+        ),
     )
     old = notices.c.made_at < turn.now - KEPT_SECONDS
     turn.connection.execute(notices.delete().where(old, ~matters))
@@ -120,6 +122,6 @@ def key_name(task: str | None, key: str | None) -> str:
     return hashlib.sha256(codec.encode([task, key])).hexdigest()
 
 
-def _tell_workers(turn: Turn, found: list[Notice]) -> None:
+def _tell_workers(turn: Turn, found: Sequence[Notice]) -> None:
     for chunk in chunks([notice for notice in found if notice.kind != KEY]):
         turn.messages.append(persistent(turn.names.notices, "", codec.encode(Notices(chunk))))

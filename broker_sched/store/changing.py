@@ -1,63 +1,87 @@
-"""Replaying and removing jobs, a chunk at a time, so that the tracker gets its turns."""
+"""Changing and removing many jobs, a chunk at a time, so that the tracker gets its turns."""
 
 import contextlib
 
 import sqlalchemy as sa
 
-from broker_sched.model.control import Filter
-from broker_sched.model.errors import RequestFailed
+from broker_sched.model.control import Filter, PickJob
+from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.events import PHASE_DEAD_LETTER
 from broker_sched.model.notices import RUN
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import State
-from broker_sched.store import release, runs
-from broker_sched.store.reading import matching
+from broker_sched.store import cancelling, reading, release, runs
 from broker_sched.store.schema import aliases, askers, failed_attempts, jobs, notices, steps
 from broker_sched.store.schema import runs as run_rows
+from broker_sched.store.searching import Condition, matching, search
 from broker_sched.store.sql import among, each
 from broker_sched.store.turn import Turn
 
 CHUNK = 500
+RETRYABLE = (State.FAILED, State.CANCELLED)
 
 Progress = tuple[int, int | None]
 """How many jobs were changed, and the `seq` below which to go on, if any."""
 
 # The steps of a running run are its business: a resume comes after its end.
-_in_running_run = sa.exists().where(
+IS_LEFT_ALONE = ~sa.exists().where(
     run_rows.c.id == jobs.c.run_id, run_rows.c.state == str(State.RUNNING)
 )
+IS_UNFINISHED = (jobs.c.state + "").in_([str(state) for state in State if not state.is_final])
 
 
-def count_dead(connection: sa.Connection, wanted: Filter) -> int:
-    query = sa.select(sa.func.count()).select_from(jobs).where(*_dead(wanted, None))
+def count(connection: sa.Connection, wanted: Filter, state: State | None, guard: Condition) -> int:
+    query = sa.select(sa.func.count()).select_from(jobs).where(*matching(wanted, state), guard)
     return connection.scalar(query) or 0
 
 
-def replay_if_dead(turn: Turn, wanted: Filter, before: int | None) -> Progress:
+def retry_job(turn: Turn, pick: PickJob) -> str:
+    if (row := reading.find(turn.connection, pick)) is None:
+        raise JobNotFound(f"there is no job {pick.id or (pick.task, pick.key)!r}")
+    if row.state not in RETRYABLE:
+        cause = f"job {row.id!r} is {row.state}; only a failed or cancelled job can be retried"
+        raise RequestFailed(cause, "conflict")
+    if not retry_chunk(turn, Filter([row.id]), State(row.state), None)[0]:
+        cause = f"job {row.id!r} is a step of a run that is still running, or has no known body"
+        raise RequestFailed(cause, "conflict")
+    return str(row.id)
+
+
+def retry_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
     """Going down from `before`, none is met again after it fails anew. A step resumes its run."""
-    query = sa.select(jobs.c.id, sa.func.length(jobs.c.body), jobs.c.seq).where(
-        *_dead(wanted, before)
-    )
-    found = turn.connection.execute(query.order_by(jobs.c.seq.desc()).limit(CHUNK)).all()
-    rows = release.load(turn, release.within_memory(row[:2] for row in found))
+    seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_LEFT_ALONE)
+    query = sa.select(jobs.c.id, sa.func.length(jobs.c.body)).where(jobs.c.seq.in_(seqs))
+    sizes = turn.connection.execute(query.order_by(jobs.c.seq.desc())).all()
+    rows = release.load(turn, release.within_memory(row[:2] for row in sizes))
     again = [row for row in rows if row.run_id is None and row.body is not None]
     for row in again:
         row.generation, row.attempt, row.phase, row.is_open = row.generation + 1, 1, 0, True
         row.priority = min(row.priority or Priority.MEDIUM.value, Priority.CRITICAL.value)
         row.needs = None  # A worker asks again, with the limits as they are now.
     release.advance(turn, again[::-1])
-    count = len(again)
+    total = len(again)
     for run_id in {row.run_id for row in rows if row.run_id is not None}:
         with contextlib.suppress(RequestFailed):
             runs.resume(turn, run_id)
-            count += sum(row.run_id == run_id for row in rows)
-    return count, found[len(rows) - 1].seq if rows else None
+            total += sum(row.run_id == run_id for row in rows)
+    return total, seqs[len(rows) - 1] if len(rows) < len(seqs) else before
 
 
-def purge_if_dead(turn: Turn, wanted: Filter, before: int | None) -> Progress:
-    query = sa.select(jobs.c.seq, jobs.c.id).where(*_dead(wanted, before))
-    rows = turn.connection.execute(query.order_by(jobs.c.seq.desc()).limit(CHUNK)).all()
-    return _remove(turn.connection, [row.id for row in rows]), rows[-1].seq if rows else None
+def cancel_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
+    seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_UNFINISHED)
+    query = sa.select(jobs.c.id, jobs.c.state, jobs.c.generation, jobs.c.run_id)
+    rows = turn.connection.execute(query.where(jobs.c.seq.in_(seqs))).all()
+    cancelling.cancel_unfinished(turn, [row for row in rows if row.run_id is None])
+    for row in rows:
+        if row.run_id is not None:
+            runs.cancel_job_or_fan_out(turn, PickJob(row.id))
+    return len(rows), before
+
+
+def purge_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
+    seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_LEFT_ALONE)
+    ids = turn.connection.scalars(sa.select(jobs.c.id).where(jobs.c.seq.in_(seqs)))
+    return _remove(turn.connection, list(ids)), before
 
 
 def remove_if_ended_before(connection: sa.Connection, state: State, moment: float) -> int:
@@ -81,11 +105,6 @@ def remove_if_ended_before(connection: sa.Connection, state: State, moment: floa
         if count > 2 * CHUNK:
             break
     return count
-
-
-def _dead(wanted: Filter, before: int | None) -> list[sa.ColumnElement[bool]]:
-    earlier = [] if before is None else [jobs.c.seq < before]
-    return [*matching(wanted, State.FAILED), *earlier, ~_in_running_run]
 
 
 def _remove(connection: sa.Connection, ids: list[str]) -> int:

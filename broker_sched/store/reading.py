@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.control import Filter, Finished, ListDead, Page, PickJob, Submitted
+from broker_sched.model.control import Finished, PickJob, Submitted
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.events import PHASE_ENDED
 from broker_sched.model.masking import mask, masked
@@ -94,34 +94,14 @@ def finished(connection: sa.Connection, ids: Sequence[str]) -> Finished:
     return Finished(statuses(connection, final) if final else [], missing, firsts)
 
 
-def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Page:
-    """Newest first."""
-    query = sa.select(*_SUMMARY).where(*matching(wanted, state))
-    if wanted.cursor is not None:
-        query = query.where(jobs.c.seq < int(wanted.cursor))
-    rows = connection.execute(query.order_by(jobs.c.seq.desc()).limit(wanted.limit + 1)).all()
-    summaries = [JobSummary(**_summary(row)) for row in rows[: wanted.limit]]
-    for summary in summaries:
+def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[JobSummary]:
+    """Newest first, and without tracebacks."""
+    query = sa.select(*_SUMMARY).where(jobs.c.seq.in_(seqs)).order_by(jobs.c.seq.desc())
+    found = [JobSummary(**_summary(row)) for row in connection.execute(query)]
+    for summary in found:
         if summary.error is not None:
             summary.error.traceback = None
-    return Page(summaries, str(rows[-2].seq) if len(rows) > wanted.limit else None)
-
-
-def matching(wanted: Filter, state: State | None) -> list[sa.ColumnElement[bool]]:
-    conditions = [
-        jobs.c[name] == value
-        for name in ("task", "queue", "key", "run_id", "schedule", "reason", "error_type")
-        if (value := getattr(wanted, name)) is not None
-    ]
-    if state is not None:
-        conditions.append(jobs.c.state == str(state))
-    if wanted.ids is not None:
-        conditions.append(jobs.c.id.in_(wanted.ids))
-    if wanted.since is not None:
-        conditions.append(jobs.c.submitted_at >= wanted.since.timestamp())
-    if wanted.until is not None:
-        conditions.append(jobs.c.submitted_at < wanted.until.timestamp())
-    return conditions
+    return found
 
 
 def _summary(row: Any) -> dict[str, Any]:

@@ -1,13 +1,25 @@
 """The routes, and what goes around them."""
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from broker_sched.web import health
+from broker_sched.model.errors import RequestFailed
+from broker_sched.web import api, health, openapi, timed_calls
+from broker_sched.web.access import Guard
+from broker_sched.web.bodies import BodyLimit
 from broker_sched.web.bridge import Bridge
+from broker_sched.web.refusals import refusal
 
 
 def make_app(bridge: Bridge) -> FastAPI:
-    app = FastAPI(title="broker-sched", docs_url=None, redoc_url=None)
+    app = FastAPI(openapi_url=None)
     app.state.bridge = bridge
-    app.include_router(health.router)
+    app.add_middleware(BodyLimit, settings=bridge.settings)
+    app.add_middleware(Guard, settings=bridge.settings)
+    app.add_exception_handler(RequestFailed, refusal)
+    app.add_exception_handler(HTTPException, refusal)
+    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
+    for part in (health, api, timed_calls, openapi):
+        app.include_router(part.router)
     return app

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.requests import Request
 
 from broker_sched.model import codec
+from broker_sched.model.control import OPERATIONS
 from broker_sched.model.errors import RequestFailed
 from broker_sched.server.operations.context import CALLER, Caller
 from broker_sched.server.server import Server
@@ -28,6 +29,8 @@ class Bridge:
         self, request: Request, op: str, params: Mapping[str, Any] | bytes = b"{}"
     ) -> Any:
         """Returns the operation's result, or raises `RequestFailed`."""
+        if not OPERATIONS[op].reads_only and not request.state.can_change:
+            raise RequestFailed("this token can only read", "forbidden")
         if not self.server.has_started:
             raise RequestFailed("the server is starting; try again", "unavailable")
         body = params if isinstance(params, bytes) else codec.encode(params)

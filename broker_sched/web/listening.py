@@ -20,6 +20,8 @@ def listen(settings: Settings) -> socket.socket | None:
             f"{PREFIX}HTTP_HOST is {host}, which other machines can reach: "
             f"set {PREFIX}API_TOKEN too, or use 127.0.0.1"
         )
+    if settings.api_read_token is not None and settings.api_token is None:
+        raise ConfigError(f"{PREFIX}API_READ_TOKEN guards nothing until {PREFIX}API_TOKEN is set")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=1024)

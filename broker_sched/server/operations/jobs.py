@@ -12,6 +12,8 @@ from broker_sched.model import codec
 from broker_sched.model.control import (
     AllSubmitted,
     Cancelled,
+    Changed,
+    ChangeJobs,
     Finished,
     GetJob,
     ListJobs,
@@ -22,12 +24,13 @@ from broker_sched.model.control import (
     Submitted,
     WaitForJobs,
 )
-from broker_sched.model.errors import JobNotFound
+from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.job import Job
 from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus
+from broker_sched.server.operations import bulk
 from broker_sched.server.operations.context import CALLER, Context, log_change
-from broker_sched.store import reading, runs, timing
+from broker_sched.store import changing, reading, runs, searching, timing
 from broker_sched.store.database import StoreUnavailable
 
 
@@ -97,7 +100,7 @@ async def wait(context: Context, params: WaitForJobs) -> Finished:
 
 async def list_(context: Context, params: ListJobs) -> Page:
     await context.freshen()
-    return await context.database.read(reading.page, params, params.state)
+    return await context.database.read(searching.page, params, params.state)
 
 
 async def cancel(context: Context, params: PickJob) -> Cancelled:
@@ -105,6 +108,27 @@ async def cancel(context: Context, params: PickJob) -> Cancelled:
     answer = await context.turns.take(runs.cancel_job_or_fan_out, params)
     log_change("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
     return answer
+
+
+async def cancel_many(context: Context, params: ChangeJobs) -> Changed:
+    if params.state is not None and params.state.is_final:
+        raise RequestFailed(f"a job that is {params.state} cannot be cancelled - at `$.state`")
+    return await bulk.apply(context, bulk.CANCEL, params, [params.state])
+
+
+async def retry(context: Context, params: PickJob) -> JobStatus:
+    await context.catch_up()
+    job_id = await context.turns.take(changing.retry_job, params)
+    log_change("retried job %r", job_id)
+    return await get(context, GetJob(job_id))
+
+
+async def retry_many(context: Context, params: ChangeJobs) -> Changed:
+    """Somebody meant each cancel, so cancelled jobs are taken only by id or by their state."""
+    if params.state not in (None, *changing.RETRYABLE):
+        raise RequestFailed("only failed or cancelled jobs can be retried - at `$.state`")
+    states = changing.RETRYABLE if params.ids else [State.FAILED]
+    return await bulk.apply(context, bulk.RETRY, params, [params.state] if params.state else states)
 
 
 async def move(context: Context, params: MoveJob) -> JobStatus:

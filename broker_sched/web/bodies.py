@@ -1,0 +1,35 @@
+"""Refuses an oversized body before it is read whole."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from broker_sched.model.errors import RequestFailed
+from broker_sched.server.operations import LARGEST_REQUEST
+from broker_sched.settings import MIB, Settings
+
+
+class BodyLimit:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._limits = {
+            "/login": 16 * 1024,
+            **dict.fromkeys(["/api/v1/jobs", "/schedule"], settings.max_job_size),
+            **dict.fromkeys(
+                ["/api/v1/jobs/batch", "/api/v1/runs", "/api/v1/schedules"], LARGEST_REQUEST
+            ),
+        }
+        self._default = max(MIB, settings.max_job_size)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limit, size = self._limits.get(scope["path"], self._default), 0
+        announced = int(Headers(scope=scope).get("content-length", 0))
+
+        async def receive_within_limit() -> Message:
+            nonlocal size
+            if announced <= limit:
+                message = await receive()
+                if (size := size + len(message.get("body", b""))) <= limit:
+                    return message
+            raise RequestFailed(f"the body is over the limit of {limit:,} bytes", "too_large")
+
+        await self._app(scope, receive_within_limit, send)

@@ -1,0 +1,61 @@
+"""The HTTP API: which route leads to which operation."""
+
+from typing import NamedTuple
+
+BASE = "/api/v1"
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    op: str
+    summary: str
+    body_is: str | None = None
+    """The parameter that the body stands for, if not for all of them."""
+
+    @property
+    def status(self) -> int:
+        return 202 if ".submit" in self.op else 200
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PATCH")
+
+
+ROUTES = [
+    Route("POST", "/jobs", "jobs.submit", "Submit a job"),
+    Route("POST", "/jobs/batch", "jobs.submit_many", "Submit up to 10,000 jobs"),
+    Route("GET", "/jobs", "jobs.list", "List jobs, newest first"),
+    Route("GET", "/jobs/{id}", "jobs.get", "Get a job, or wait for its end"),
+    Route("POST", "/jobs/wait", "jobs.wait", "Wait for the end of any of several jobs"),
+    Route("POST", "/jobs/cancel", "jobs.cancel_many", "Cancel the jobs that match a filter"),
+    Route("POST", "/jobs/retry", "jobs.retry_many", "Retry the jobs that match a filter"),
+    Route("POST", "/jobs/{id}/cancel", "jobs.cancel", "Cancel a job"),
+    Route("POST", "/jobs/{id}/retry", "jobs.retry", "Run a failed or cancelled job again"),
+    Route("POST", "/jobs/{id}/move", "jobs.move", "Give a scheduled job another time"),
+    Route("GET", "/dead", "dead.list", "List dead letters, newest first"),
+    Route("GET", "/dead/groups", "dead.groups", "Count dead letters by task and error"),
+    Route("POST", "/dead/replay", "dead.replay", "Run dead letters again"),
+    Route("POST", "/dead/purge", "dead.purge", "Delete dead letters"),
+    Route("POST", "/runs", "runs.submit", "Submit a workflow"),
+    Route("GET", "/runs", "runs.list", "List runs, newest first"),
+    Route("GET", "/runs/{id}", "runs.get", "Get a run, or wait for its end"),
+    Route("POST", "/runs/{id}/cancel", "runs.cancel", "Cancel a run"),
+    Route("POST", "/runs/{id}/resume", "runs.resume", "Repeat what did not succeed in a run"),
+    Route("POST", "/schedules", "schedules.put", "Create or replace a schedule"),
+    Route("POST", "/schedules/sync", "schedules.sync", "Replace the schedules of an app"),
+    Route("GET", "/schedules", "schedules.list", "List schedules by name"),
+    Route("GET", "/schedules/{name}", "schedules.get", "Get a schedule"),
+    Route("PATCH", "/schedules/{name}", "schedules.edit", "Change a schedule", "changes"),
+    Route("DELETE", "/schedules/{name}", "schedules.remove", "Remove a schedule"),
+    Route("POST", "/schedules/{name}/pause", "schedules.pause", "Pause a schedule"),
+    Route("POST", "/schedules/{name}/resume", "schedules.resume", "Resume a schedule"),
+    Route("POST", "/schedules/{name}/trigger", "schedules.trigger", "Fire a schedule now"),
+    Route("POST", "/schedules/{name}/backfill", "schedules.backfill", "Fire past ticks"),
+    Route("GET", "/queues", "queues.list", "List queues"),
+    Route("POST", "/queues/{name}/pause", "queues.pause", "Pause a queue"),
+    Route("POST", "/queues/{name}/resume", "queues.resume", "Resume a queue"),
+    Route("GET", "/workers", "workers.list", "List workers"),
+    Route("GET", "/stats", "server.stats", "Get totals and rates"),
+    Route("GET", "/server", "server.get", "Get the state of this server"),
+]
