@@ -1,8 +1,11 @@
 """From a job to its message, past the plugins that may change or refuse it."""
 
 import asyncio
+import contextvars
 import functools
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -21,6 +24,8 @@ from broker_sched.tasks.definition import TaskDefinition
 T = TypeVar("T")
 Ask = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
 
+_HOOK_THREADS = 32
+
 
 class Draft(NamedTuple):
     """A valid job with an id."""
@@ -36,6 +41,8 @@ class Sealer:
         """An app's own, beside the installed ones."""
         self._settings = settings
         self._names = Names(settings.namespace)
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+        """By process id, since a fork leaves the threads behind."""
 
     def draft(self, given: str | JobLike, fields: Mapping[str, Any] = {}) -> Draft:
         job = make_job(given, fields, self._settings.max_job_size)
@@ -48,11 +55,12 @@ class Sealer:
 
     def seal(self, drafts: Sequence[Draft], request: Request) -> list[Envelope]:
         if self._hooks:
-            drafts = each_of(drafts, lambda draft: self._offer(draft, request))
+            batch: dict[str, Any] = {}
+            drafts = each_of(drafts, lambda draft: self._offer(draft, request, batch))
         return each_of(drafts, self.seal_as_it_is)
 
     async def seal_async(self, drafts: Sequence[Draft], ask: Ask) -> list[Envelope]:
-        """Hooks may block, so they get a thread."""
+        """Hooks may block, so they get threads: not the loop's own, which their requests need."""
         loop = asyncio.get_running_loop()
 
         def request(
@@ -65,16 +73,19 @@ class Sealer:
 
         if not self._hooks:
             return self.seal(drafts, request)
-        return await asyncio.to_thread(self.seal, drafts, request)
+        if (pid := os.getpid()) not in self._threads:
+            self._threads[pid] = ThreadPoolExecutor(_HOOK_THREADS, "broker-sched-hooks")
+        seal = functools.partial(self.seal, drafts, request)
+        return await loop.run_in_executor(self._threads[pid], contextvars.copy_context().run, seal)
 
     @functools.cached_property
     def _hooks(self) -> list[Implementation]:
         return Plugins(self._settings, self.plugins).checked().implementations("before_submit")
 
-    def _offer(self, draft: Draft, request: Request) -> Draft:
+    def _offer(self, draft: Draft, request: Request, batch: dict[str, Any]) -> Draft:
         # A copy, since jobs from one template share its `meta`.
         job = self.draft(draft.job).job
-        submission = Submission(job, self._names.namespace, draft.has_own_priority, request)
+        submission = Submission(job, self._settings, draft.has_own_priority, request, batch)
         for plugin, hook in self._hooks:
             try:
                 hook(submission)

@@ -39,14 +39,25 @@ class Request(Protocol):
 class Submission:
     """A job that is about to be submitted."""
 
-    def __init__(self, job: Job, namespace: str, has_own_priority: bool, request: Request) -> None:
+    def __init__(
+        self,
+        job: Job,
+        settings: Settings,
+        has_own_priority: bool,
+        request: Request,
+        batch: dict[str, Any],
+    ) -> None:
         self.job = job
         """Change any field but `id`. Its arguments are JSON data."""
-        self.namespace = namespace
+        self.namespace = settings.namespace
+        self.max_job_size = settings.max_job_size
+        """The most bytes of JSON that the changed job may take."""
         self.has_own_priority = has_own_priority
         """Whether the caller gave this job a priority, as opposed to its task's default."""
         self.request = request
         """`Client.request`, on the submitter's connection."""
+        self.batch = batch
+        """Shared by the jobs of one `submit_many`. Keep notes in it under your plugin's name."""
 
 
 class JobEvent(msgspec.Struct, kw_only=True, frozen=True):

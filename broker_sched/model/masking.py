@@ -29,6 +29,7 @@ def mask_urls(text: str) -> str:
 
 
 def mask(value: Any) -> Any:
+    """A copy of JSON data with `***` for what looks like a secret, as a status shows it."""
     if isinstance(value, dict):
         return {k: MASK if is_secret(k) else mask(v) for k, v in value.items()}
     if isinstance(value, list):
