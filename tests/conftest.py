@@ -4,9 +4,11 @@ import shutil
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from broker_sched import ConfigError
+from broker_sched.cli.main import main
 from broker_sched.local.broker import LocalBroker
 from tests.support.lab import Lab, missing
 from tests.support.postgres import Postgres
@@ -71,6 +73,14 @@ def broker_url(private_broker):
 def lab(broker_url, tmp_path):
     with Lab(broker_url, tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture
+def cli(lab):
+    """In this process, which is quicker."""
+    return lambda *args, env=(), **options: CliRunner().invoke(
+        main, args, env=lab.env() | dict(env), **options
+    )
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,7 @@ def test_a_pause_holds_for_old_and_new_workers(on_both):
     job = lab.client.submit("sleep", args=["held"])
     lab.worker().says("paused queues: default")
     lab.client.submit("sleep", args=["other"], queue="other").result(30)
-    (queue,) = lab.client.request("queues.list")["queues"]
+    queue = lab.client.request("queues.list")["queues"][0]
     assert (queue["paused"], queue["counts"], lab.started()) == (True, {"queued": 1}, ["other"])
     lab.client.request("queues.resume", {"name": "default"})
     assert job.result(30) == "held"

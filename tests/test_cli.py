@@ -8,12 +8,6 @@ from broker_sched.cli.main import main
 from tests.support.proxy import refusing_url
 
 
-@pytest.fixture
-def cli(lab):
-    """In this process, which is quicker."""
-    return lambda *args, **options: CliRunner().invoke(main, args, env=lab.env(), **options)
-
-
 def test_submit_and_inspect(lab, cli):
     lab.fleet()
     done = cli("submit", "echo", "1", "a b", '"2"', "[1]", "-k", "to=a=b", "--id", "j1", "--wait")
@@ -47,6 +41,8 @@ def test_dead_letters_by_id_and_by_filter(lab, cli):
     for name in "abc":
         lab.ended(lab.client.submit("fail.unless", args=["mended"], id=name))
     lab.ended(lab.client.submit("add", id="d"))
+    largest = cli("dead", "groups").stdout.splitlines()[1]
+    assert largest.split()[:3] == ["3", "fail.unless", "KeyError"]
     listed = json.loads(cli("dead", "list", "--error-type", "KeyError", "--json").stdout)
     assert [job["id"] for job in listed] == ["c", "b", "a"]
     lab.open_gate("mended")
@@ -193,6 +189,13 @@ def test_timed_jobs_and_queues(lab, cli):
     assert "runs at 2900" in cli("jobs", "list", "--state", "scheduled").stdout
     assert "1 scheduled" in cli("queues", "list").stdout
     assert cli("jobs", "cancel", "--task", "noop", "--key", "k").stdout.startswith("cancelled")
+    assert cli("jobs", "retry", "--task", "noop", "--yes").stdout == "Retried 0 jobs.\n"
+    assert cli("jobs", "retry", job_id).stdout == "Retried 1 job.\n"
+    assert "would cancel 1 job: add --yes" in cli("jobs", "cancel", "--state", "scheduled").stderr
+    assert cli("jobs", "cancel", "--all", "--yes").stdout == "Cancelled 1 job.\n"
+    assert cli("jobs", "cancel", job_id).exit_code == 1
+    assert "cancelled" in cli("jobs", "stats", "--window", "5m").stdout
+    assert "misspelt" in cli("queues", "pause", "defualt").stdout
     assert "paused" in cli("queues", "pause", "default").stdout
     assert not json.loads(cli("queues", "resume", "default", "--json").stdout)["paused"]
 

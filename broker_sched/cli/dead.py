@@ -1,12 +1,12 @@
 """`broker-sched dead`."""
 
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from broker_sched.cli import jobs, options
+from broker_sched.cli import bulk, jobs, options
+
+_LETTER = "dead letter"
 
 
 @click.group()
@@ -29,59 +29,38 @@ def list_(limit: int, as_json: bool, **wanted: Any) -> None:
 dead.add_command(jobs.show)
 
 
-def _changes(command: Callable[..., None]) -> click.Command:
-    for option in (
-        options.as_json,
-        click.option("-y", "--yes", is_flag=True, help="Do not ask before using a filter."),
-        click.option("--all", "everything", is_flag=True, help="Every dead letter."),
-        options.filters,
-        click.argument("ids", nargs=-1),
-    ):
-        command = option(command)
-    return dead.command()(command)
+@dead.command()
+@options.as_json
+def groups(as_json: bool) -> None:
+    """Count dead letters by task and error, the largest group first."""
+    from broker_sched.cli import output
+
+    found = options.connect().request("dead.groups")["groups"]
+    if as_json or not found:
+        return output.print_json(found) if as_json else click.echo("No dead letters.")
+    rows = [
+        (
+            *(f"{g['count']:,}", g["task"], g["error_type"], g["reason"]),
+            *(output.short_time(g["last_at"]), g["example_id"]),
+        )
+        for g in found
+    ]
+    header = ("count", "task", "error type", "reason", "latest", "its id")
+    return output.table(header, rows, [group["example_message"] for group in found])
 
 
-@_changes
+@dead.command()
+@bulk.arguments
 def replay(**arguments: Any) -> None:
     """Run dead letters again, by id or filter.
 
     Each keeps its id and gets all its retries anew.
     """
-    _change("replay", "Replayed", **arguments)
+    bulk.apply(bulk.Change("dead.replay", "replay", "Replayed", _LETTER, _LETTER), **arguments)
 
 
-@_changes
+@dead.command()
+@bulk.arguments
 def purge(**arguments: Any) -> None:
     """Delete dead letters for good, by id or filter."""
-    _change("purge", "Purged", **arguments)
-
-
-def _change(
-    verb: str, done: str, everything: bool, yes: bool, as_json: bool, **wanted: Any
-) -> None:
-    from broker_sched.cli import output
-
-    if not (params := options.given(wanted)) and not everything:
-        raise click.UsageError("give ids, a filter such as --task, or --all")
-    client, op, ids = options.connect(), f"dead.{verb}", set(wanted["ids"])
-    params["all"] = everything
-    # Counting first also shows, without a long wait, whether a server is there.
-    count = client.request(op, params | {"dry_run": True})["count"]
-    if count and not (yes or ids):
-        if not sys.stdin.isatty():
-            raise click.UsageError(f"this would {verb} {_letters(count)}: add --yes to confirm")
-        click.confirm(f"{verb.title()} {_letters(count)}?", abort=True, err=True)
-    if count:
-        count = client.request(op, params, timeout=options.BULK_TIMEOUT)["count"]
-    if as_json:
-        output.print_json({"count": count})
-    else:
-        click.echo(f"{done} {_letters(count)}.")
-    if count < len(ids):
-        raise click.ClickException(
-            f"{len(ids) - count} of the given ids matched no dead letter: see `jobs show ID`"
-        )
-
-
-def _letters(count: int) -> str:
-    return f"{count:,} dead letter{'' if count == 1 else 's'}"
+    bulk.apply(bulk.Change("dead.purge", "purge", "Purged", _LETTER, _LETTER), **arguments)

@@ -75,3 +75,17 @@ def _note(job: Data) -> str | None:
 def _progress(progress: Data) -> str:
     total = f" of {progress['total']:g}" if "total" in progress else ""
     return f"{progress['done']:g}{total} {progress.get('message', '')}".rstrip()
+
+
+def show_stats(stats: output.Data) -> None:
+    rate, run, wait = (stats[f] for f in ("success_rate", "average_run_time", "average_wait_time"))
+    output.fields(
+        {
+            "stored": output.counts({s: n for s, n in stats["counts"].items() if n}) or "no jobs",
+            "window": f"the last {stats['window']:,} s",
+            **{name: f"{stats[name]:,}" for name in ("succeeded", "failed", "retried")},
+            "success": None if rate is None else f"{rate:.1%}",
+            "run time": None if run is None else f"{run:.3f} s on average",
+            "wait time": None if wait is None else f"{wait:.3f} s on average",
+        }
+    )

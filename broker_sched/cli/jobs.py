@@ -4,18 +4,15 @@ from typing import Any
 
 import click
 
-from broker_sched.cli import options
+from broker_sched.cli import bulk, options
 
-_pick = options.together(
-    click.argument("id", required=False),
-    click.option("--task", help="With --key, instead of an ID."),
-    click.option("--key"),
-)
+_CANCEL = bulk.Change("jobs.cancel_many", "cancel", "Cancelled", "job", "unfinished job")
+_RETRY = bulk.Change("jobs.retry_many", "retry", "Retried", "job", "failed or cancelled job")
 
 
 @click.group()
 def jobs() -> None:
-    """List, inspect, cancel and move jobs."""
+    """List, inspect, cancel, retry and move jobs."""
 
 
 @jobs.command("list")
@@ -44,17 +41,50 @@ def show(job_id: str, as_json: bool) -> None:
 
 
 @jobs.command()
-@_pick
+@click.option("--window", type=options.SECONDS, default="1d", help="How far back, up to a day.")
+@click.option("--queue", help="Rates and times of this queue only.")
 @options.as_json
-def cancel(as_json: bool, **pick: Any) -> None:
-    """Cancel a job, by ID or by task and key. Exits with 1 if it has finished."""
-    from broker_sched.cli import output
+def stats(window: float, queue: str | None, as_json: bool) -> None:
+    """Show totals, the success rate and average times."""
+    from broker_sched.cli import job_views, output
 
-    output.cancelled(options.connect().request("jobs.cancel", options.given(pick)), as_json)
+    found = options.connect().request("server.stats", {"window": round(window), "queue": queue})
+    (output.print_json if as_json else job_views.show_stats)(found)
 
 
 @jobs.command()
-@_pick
+@options.state
+@bulk.arguments
+def cancel(everything: bool, yes: bool, as_json: bool, **wanted: Any) -> None:
+    """Cancel jobs: by id, by task and key, or by filter.
+
+    For one job it says how sure the cancel is, and exits with 1 if the job has finished.
+    """
+    from broker_sched.cli import output
+
+    pick = options.given(wanted)
+    if pick.keys() == {"ids"} and len(pick["ids"]) == 1:
+        pick = {"id": pick["ids"][0]}
+    elif pick.keys() != {"task", "key"}:
+        return bulk.apply(_CANCEL, everything, yes, as_json, **wanted)
+    return output.cancelled(options.connect().request("jobs.cancel", pick), as_json)
+
+
+@jobs.command()
+@options.state
+@bulk.arguments
+def retry(**arguments: Any) -> None:
+    """Run failed or cancelled jobs again, by id or filter.
+
+    A filter takes cancelled jobs only with --state cancelled.
+    """
+    bulk.apply(_RETRY, **arguments)
+
+
+@jobs.command()
+@click.argument("id", required=False)
+@click.option("--task", help="With --key, instead of an ID.")
+@click.option("--key")
 @options.when
 @options.as_json
 def move(as_json: bool, **params: Any) -> None:

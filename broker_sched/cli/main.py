@@ -5,7 +5,19 @@ from typing import Any
 
 import click
 
-from broker_sched.cli import dead, jobs, local, plugins, queues, runs, schedules, services, submit
+from broker_sched.cli import (
+    dead,
+    doctor,
+    jobs,
+    local,
+    plugins,
+    queues,
+    runs,
+    schedules,
+    services,
+    submit,
+    workers,
+)
 from broker_sched.model.errors import BrokerSchedError, InvalidJob, RequestFailed
 
 BAD_USAGE = 2
@@ -31,7 +43,7 @@ class _Commands(click.Group):
     commands=[
         *(local.demo, local.dev, services.worker, services.server, services.setup),
         *(submit.submit, jobs.jobs, dead.dead, runs.runs, schedules.schedules, queues.queues),
-        plugins.plugins,
+        *(workers.workers, plugins.plugins, doctor.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

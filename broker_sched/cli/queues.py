@@ -41,8 +41,20 @@ def resume(name: str, as_json: bool) -> None:
 def _show(found: list[dict[str, Any]], answer: object, as_json: bool) -> None:
     from broker_sched.cli import output
 
+    if as_json:
+        return output.print_json(answer)
     rows = [
-        (q["name"], "paused" if q["paused"] else "open", output.counts(q["counts"]) or None)
+        (
+            *(q["name"], "paused" if q["paused"] else "open", q["depth"], q["workers"]),
+            *(f"{q['busy']}/{q['slots']}", output.counts(q["counts"]) or None),
+        )
         for q in found
     ]
-    output.print_json(answer) if as_json else output.table(("queue", "state", "jobs"), rows)
+    header = ("queue", "state", "in broker", "workers", "busy", "jobs")
+    return output.table(header, rows, [_warning(queue) for queue in found])
+
+
+def _warning(queue: dict[str, Any]) -> str | None:
+    if queue["depth"] is None:
+        return "the broker has no such queue; is the name misspelt?"
+    return "no worker consumes it" if queue["depth"] and not queue["workers"] else None

@@ -38,7 +38,7 @@ def read_zone(name: str) -> str:
     if (found := _zones().get(wanted := name.strip().lower().replace(" ", "_"))) is None:
         cities = [zone for low, zone in _zones().items() if low.endswith(f"/{wanted}")]
         hint = f"; did you mean {cities[0]!r}?" if cities else nearest(name, _zones().values())
-        raise ValueError(f"unknown time zone {name[:100]!r}{hint}")
+        raise ValueError(f"unknown timezone {name[:100]!r}{hint}")
     return found
 
 

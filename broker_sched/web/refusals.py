@@ -9,6 +9,8 @@ from starlette.responses import Response
 
 from broker_sched.model import codec
 from broker_sched.model.errors import RequestFailed
+from broker_sched.model.job import Job
+from broker_sched.model.schedule import Schedule
 
 STATUSES = {
     "unauthorized": 401,
@@ -21,7 +23,10 @@ STATUSES = {
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _PLACE = re.compile(r" - at `\$\.?([^`]*)`")
-_NAMED = re.compile(r"(?:unknown|required) field ['`]([^'`]*)|is invalid: (priority) must")
+_NAMED = re.compile(r"(?:unknown|required) field ['`]([^'`]*)")
+# Our own checks begin with the name of their field.
+_FIELDS = "|".join({*Job.__struct_fields__, *Schedule.__struct_fields__})
+_LEADING = re.compile(rf"(?:is invalid|'): (?:an? |the |its |unknown )?({_FIELDS})\b")
 
 
 class Cause(msgspec.Struct):
@@ -57,5 +62,6 @@ def refusal(request: Request, error: Exception) -> Response:
 
 def _field(message: str) -> str | None:
     """Its path, such as `jobs[2].task`."""
-    place, named = _PLACE.search(message), _NAMED.search(message)
-    return ".".join(filter(None, [place and place[1], named and (named[1] or named[2])])) or None
+    place, named = _PLACE.search(message), _NAMED.search(message) or _LEADING.search(message)
+    path = [found[1] for found in (place, named) if found and found[1]]
+    return ".".join(path[:1] if path and path[0].endswith(path[-1]) else path) or None

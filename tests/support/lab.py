@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -70,6 +71,21 @@ class Process:
         until(lambda: self.output.count(text) >= times or self.popen.poll() is not None, seconds)
         assert self.output.count(text) >= times, self.output
         return self
+
+    @property
+    def http_url(self):
+        return re.search(r"the API are at (\S+)", self.says("the API are at").output)[1]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        pids = [self.popen.pid, *self.descendants()]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
 
     def stop(self, number=signal.SIGTERM):
         self.popen.send_signal(number)

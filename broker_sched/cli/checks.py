@@ -1,0 +1,170 @@
+"""What `doctor` looks at."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from broker_sched.amqp import faults, ladder, topology
+from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.topology import Binding, Declaration, Names, Queue
+from broker_sched.client.blocking import Client
+from broker_sched.model.control import Queues, Workers
+from broker_sched.model.errors import BrokerSchedError, ConfigError
+from broker_sched.model.fleet import QueueStatus, ServerStatus, WorkerStatus
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.settings import PREFIX, Settings
+
+OLDEST_BROKER = (3, 13)
+MOST_LAG = 5
+MOST_SKEW = 1
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+def examine(client: Client) -> Iterator[Finding]:
+    """Stops where the next checks would only repeat a problem."""
+    found = asyncio.run(_brokers(client._settings))
+    yield from found
+    if Finding("topology", "ok", _COMPLETE) not in found:
+        return
+    try:
+        client.request("server.get")  # The first one connects, which would blur the clocks.
+        before = time.time()
+        server = msgspec.convert(client.request("server.get"), ServerStatus)
+        after = time.time()
+        yield from judge_server(server)
+        queues = msgspec.convert(client.request("queues.list"), Queues).queues
+        workers = msgspec.convert(client.request("workers.list"), Workers).workers
+    except BrokerSchedError as error:
+        fix = "start `broker-sched server`, or read its log. Until then timed jobs and runs wait"
+        yield Finding("server", "problem", str(error), fix)
+        return
+    yield from judge_fleet(queues, workers)
+    there = server.time.timestamp()
+    yield judge_clocks(min(max(there, before), after) - there, workers)
+
+
+_COMPLETE = "all exchanges and queues are there"
+
+
+async def _brokers(settings: Settings) -> list[Finding]:
+    found: list[Finding] = []
+    declared: list[Finding] = []
+    for url in settings.urls():
+        try:
+            connection = await Connection.open(url, "doctor")
+        except (Lost, ConfigError) as error:
+            fix = f"start RabbitMQ, or correct {PREFIX}URL" if isinstance(error, Lost) else None
+            found.append(Finding("broker", "problem", str(error), fix))
+            continue
+        try:
+            found.append(judge_version(faults.address(url), connection.version))
+            declared = declared or await asyncio.wait_for(_topology(connection, settings), 20)
+        except (Lost, TimeoutError) as error:
+            cause = str(error) or "the broker does not answer"
+            found.append(Finding("topology", "problem", cause, "read RabbitMQ's log"))
+        finally:
+            await connection.close()
+    return found + declared
+
+
+async def _topology(connection: Connection, settings: Settings) -> list[Finding]:
+    """Declaring what exists changes nothing, and tries its arguments and our permissions."""
+    names = Names(settings.namespace)
+    items = topology.core(names, [DEFAULT_QUEUE], connection.version)
+    items += topology.fleet(names) + ladder.levels(names)
+    try:
+        await _look_up(connection, items)
+        await connection.declare_all(items)
+    except Lost as lost:
+        if lost.code == faults.ACCESS_REFUSED:
+            fix = "workers and servers need the permissions in the manual's page on clusters"
+            return [Finding("permissions", "problem", str(lost), fix)]
+        if lost.code == faults.NOT_FOUND:
+            fix = f"run `broker-sched setup`, or check {PREFIX}NAMESPACE"
+            return [Finding("topology", "problem", str(lost), fix)]
+        if lost.code == faults.PRECONDITION_FAILED:
+            fix = f"check {PREFIX}QUEUE_TYPE; or drain and delete that queue or exchange"
+            return [Finding("topology", "problem", str(lost), fix)]
+        raise
+    allowed = f"this user may declare and bind all of namespace {names.namespace}"
+    return [Finding("permissions", "ok", allowed), Finding("topology", "ok", _COMPLETE)]
+
+
+async def _look_up(connection: Connection, items: list[Declaration]) -> None:
+    channel = await connection.channel()
+    for item in items:
+        if not isinstance(item, Binding):
+            pika = channel.pika
+            declare = pika.queue_declare if isinstance(item, Queue) else pika.exchange_declare
+            await channel.call(declare, item.name, passive=True)
+
+
+def judge_version(address: str, version: tuple[int, ...]) -> Finding:
+    detail = f"RabbitMQ {'.'.join(map(str, version))} at {address}"
+    if version < OLDEST_BROKER:
+        return Finding("broker", "problem", detail, "upgrade to RabbitMQ 3.13 or newer")
+    return Finding("broker", "ok", detail)
+
+
+def judge_server(server: ServerStatus) -> Iterator[Finding]:
+    yield Finding("server", "ok", f"{server.name}, version {server.version}, on {server.database}")
+    lag = f"{server.tracker_lag:.1f} s behind, with {server.tracker_backlog or 0:,} messages to go"
+    if server.tracker_lag > MOST_LAG:
+        fix = "check the database's disk and the server's log; a burst passes by itself"
+        yield Finding("tracker", "problem", lag, fix)
+    else:
+        yield Finding("tracker", "ok", lag)
+    if server.set_aside:
+        detail = f"{server.set_aside:,} messages could not be recorded"
+        fix = f"the server's log says why; they are kept in the queue {server.namespace}.aside"
+        yield Finding("tracker", "warning", detail, fix)
+
+
+def judge_fleet(queues: list[QueueStatus], workers: list[WorkerStatus]) -> Iterator[Finding]:
+    lost = [worker.name for worker in workers if worker.state == "lost"]
+    if lost:
+        fix = "look at their hosts and logs. The broker gives their jobs to other workers"
+        yield Finding("workers", "warning", f"no heartbeat from {', '.join(lost[:10])}", fix)
+    if live := len(workers) - len(lost):
+        yield Finding("workers", "ok", f"{live} live")
+    else:
+        yield Finding("workers", "warning", "none is live", "start `broker-sched worker APP`")
+    found = [finding for queue in queues if (finding := _judge_queue(queue))]
+    yield from found or [Finding("queues", "ok", "each has a worker")]
+
+
+def _judge_queue(queue: QueueStatus) -> Finding | None:
+    if queue.paused:
+        fix = f"when it should run again: `broker-sched queues resume {queue.name}`"
+        return Finding("queues", "warning", f"{queue.name!r} is paused", fix)
+    if queue.workers:
+        return None
+    waiting = max(queue.depth or 0, queue.counts.get("queued", 0))
+    detail = f"{queue.name!r} has no worker, and {waiting:,} queued"
+    fix = f"start `broker-sched worker APP --queue {queue.name}`"
+    return Finding("queues", "problem" if waiting else "warning", detail, fix)
+
+
+def judge_clocks(own_skew: float, workers: list[WorkerStatus]) -> Finding:
+    skews = {"this machine": own_skew} | {
+        worker.name: worker.clock_skew for worker in workers if worker.state != "lost"
+    }
+    off = [
+        f"{name} is {abs(skew):.1f} s {'ahead of' if skew > 0 else 'behind'} the server"
+        for name, skew in skews.items()
+        if abs(skew) > MOST_SKEW
+    ]
+    if off:
+        fix = "run NTP on every machine: expiry, rate limits and recorded times rest on the clocks"
+        return Finding("clocks", "warning", "; ".join(off[:10]), fix)
+    return Finding("clocks", "ok", f"within {MOST_SKEW} s of the server's")
