@@ -259,6 +259,7 @@ def test_broken_plugins_are_named_and_can_be_turned_off(lab):
     install(lab.folder, "misfit", head + "def on_success(job): ...")
     install(lab.folder, "awaited", head + "async def on_success(event): ...")
     install(lab.folder, "rival", head + "def executors(): return {'thread': object}")
+    install(lab.folder, "unmarked", "def on_success(event): ...")
     install(lab.folder, "sound", head + "def executors(): return {'mine': object}")
     done = lab.cli("plugins", "--json")
     found = {plugin["name"]: plugin for plugin in json.loads(done.stdout)}
@@ -268,13 +269,16 @@ def test_broken_plugins_are_named_and_can_be_turned_off(lab):
     assert "'job'" in found["misfit"]["problem"]
     assert "`async def on_success`" in found["awaited"]["problem"]
     assert "executor 'thread', as plugin 'functions' does" in found["rival"]["problem"]
+    assert "on_success without @hookimpl" in found["unmarked"]["problem"]
     assert found["sound"] | {"version": "1.2", "executors": ["mine"]} == found["sound"]
 
     refused = lab.cli("submit", "a")
     assert "plugin 'absent' does not import" in refused.stderr
     assert "BROKER_SCHED_DISABLED_PLUGINS=absent" in refused.stderr
-    done = lab.cli("plugins", disabled_plugins="absent, misspelt,misfit awaited,RIVAL,http,htp")
-    assert (done.returncode, done.stdout.count("disabled")) == (0, 6)
+    done = lab.cli(
+        "plugins", disabled_plugins="absent, misspelt,misfit awaited,RIVAL,unmarked,http,htp"
+    )
+    assert (done.returncode, done.stdout.count("disabled")) == (0, 7)
     assert "'htp'; did you mean 'http'?" in done.stderr
 
 

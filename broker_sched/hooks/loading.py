@@ -93,6 +93,9 @@ class Plugins:
                     continue  # It is for a later version.
                 if problem := _misfit(hook.name, found) or self._take(plugin, hook.name, found):
                     return problem
+        if not plugin.hooks:
+            for name in filter(lambda name: callable(getattr(loaded, name, None)), HOOKS):
+                return f"has {name} without @hookimpl, so it would never be called"
         plugin.hooks.sort(key=HOOKS.index)
         return None
 

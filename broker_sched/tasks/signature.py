@@ -50,6 +50,18 @@ class Signature:
         except Misfit:  # It has no default, so the job will be refused.
             return None
 
+    def data_for(self, name: str, value: Any) -> Any:
+        """What `value_of` gives for a job with that value."""
+        parameters = self._signature.parameters
+        if name not in parameters:
+            if any(p.kind is _Parameter.VAR_KEYWORD for p in parameters.values()):
+                return ANY.to_data(value)
+            raise self._refusal(f"no parameter {name!r}{nearest(name, parameters)}")
+        try:
+            return self._shapes[name].to_data(value)
+        except Misfit as misfit:
+            raise self._refusal(f"argument {name!r}: {misfit}") from None
+
     def _convert(
         self, convert: Callable[[Shape, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Arguments:

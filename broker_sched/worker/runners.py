@@ -216,22 +216,22 @@ def _choose_executors(
     registry: Registry, worker: WorkerInfo, plugins: Plugins
 ) -> dict[str, Executor]:
     classes = plugins.executors()
-    names = {ASYNCIO, THREAD, PROCESS} & classes.keys()
+    users = dict.fromkeys({ASYNCIO, THREAD, PROCESS} & classes.keys(), "")
     for task in registry.tasks.values():
         name = task.executor_for(task.timeout)
-        if name not in classes:
-            raise ConfigError(
-                f"task {task.name!r}: no plugin supplies executor {name!r}{nearest(name, classes)}"
-            )
         if name == PROCESS and worker._locator is None:
             raise ConfigError(f"task {task.name!r} runs in a child process, but {NOT_IMPORTABLE}")
-        names.add(name)
-    return {name: _make(name, classes[name]) for name in sorted(names)}
+        users.setdefault(name, task.name)
+    return {name: make_executor(users[name], name, classes) for name in sorted(users)}
 
 
-def _make(name: str, make: Callable[[], Executor]) -> Executor:
+def make_executor(task: str, name: str, classes: dict[str, Callable[[], Executor]]) -> Executor:
+    if name not in classes:
+        raise ConfigError(
+            f"task {task!r}: no plugin supplies executor {name!r}{nearest(name, classes)}"
+        )
     try:
-        executor = make()
+        executor = classes[name]()
         for method in ("start", "run", "stop"):
             if not inspect.iscoroutinefunction(getattr(executor, method, None)):
                 raise TypeError(f"it needs `async def {method}`")
