@@ -1,19 +1,19 @@
-import re
 import sys
 
 import pytest
 
+from broker_sched.hooks.loading import HOOKS
 from broker_sched.model.control import OPERATIONS
 from broker_sched.model.job import Job
 from broker_sched.model.states import Reason
 from broker_sched.settings import Settings
 from tests.support import schemas
 from tests.support.lab import ROOT
+from tests.support.pages import blocks
 
 
 def test_the_readmes_program_needs_no_setting(lab):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    (lab.folder / "tasks.py").write_text(program)
+    (lab.folder / "tasks.py").write_text(blocks("README.md")[0])
     done = lab.run(sys.executable, "tasks.py", url=None, database_url=None)
     assert (done.stdout, done.stderr) == ("5\n", "")
 
@@ -43,6 +43,13 @@ def test_the_wordcount_example_and_its_schedule(lab):
     assert "top" in lab.client.run(run_id).result(30)
 
 
+def test_the_tests_in_the_page_on_testing(lab):
+    shop, *tests = blocks("docs/testing.md")
+    (lab.folder / "shop.py").write_text(shop)
+    (lab.folder / "test_shop.py").write_text("\n".join(tests))
+    assert "3 passed" in lab.run(sys.executable, "-m", "pytest", "test_shop.py").stdout
+
+
 def test_the_published_schemas_are_current():
     for name, schema in schemas.generated().items():
         assert schemas.published(name) == schema, "run python -m tests.support.schemas"
@@ -53,6 +60,7 @@ def test_the_published_schemas_are_current():
     [
         ("settings", [name.upper() for name in Settings.model_fields]),
         ("failures", list(Reason)),
+        ("plugins", HOOKS),
         ("wire-protocol", [*OPERATIONS, *Job.__struct_fields__]),
     ],
 )

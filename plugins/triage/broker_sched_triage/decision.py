@@ -1,0 +1,46 @@
+"""Advice, from the model or the rules, and the decision that follows from it."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched import Priority
+
+Source = Literal["model", "cache", "rules", "caller"]
+
+_LONGEST_TEXT = 200
+_MOST_WARNINGS = 5
+
+
+class Advice(msgspec.Struct):
+    verdict: str
+    priority: Annotated[int, Meta(ge=1, le=10)]
+    reason: str
+    estimated_wait: Annotated[float, Meta(ge=0, le=1e9)] | None
+    warnings: list[str]
+
+    def __post_init__(self) -> None:
+        self.verdict = self.verdict.strip().upper()
+        if self.verdict not in ("URGENT", "NORMAL", "DEFER"):
+            raise ValueError("the verdict is not URGENT, NORMAL or DEFER")
+        self.reason = self.reason[:_LONGEST_TEXT]
+        self.warnings = [text[:_LONGEST_TEXT] for text in self.warnings[:_MOST_WARNINGS]]
+
+
+def decide(source: Source, advice: Advice, default_priority: int) -> dict[str, Any]:
+    """What is stored as `meta["triage"]`."""
+    priority = advice.priority
+    if advice.verdict == "URGENT":
+        priority = Priority.CRITICAL
+    elif advice.verdict == "DEFER":
+        priority = max(min(priority, default_priority - 1), Priority.LOW)
+    return {
+        "source": source,
+        "verdict": advice.verdict,
+        "priority": int(priority),
+        "reason": advice.reason,
+        "estimated_wait": advice.estimated_wait,
+        "warnings": advice.warnings,
+        "deferred": advice.verdict == "DEFER",
+    }

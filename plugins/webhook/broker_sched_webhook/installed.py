@@ -1,0 +1,5 @@
+"""What the entry point loads: the plugin with the environment's settings."""
+
+from broker_sched_webhook.plugin import Webhook
+
+plugin = Webhook()

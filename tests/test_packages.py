@@ -1,0 +1,62 @@
+"""Our packages and the tutorial's, as a user installs them."""
+
+import ast
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.lab import ROOT, missing
+from tests.support.pages import blocks
+
+PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
+PUBLIC = ("broker_sched", "broker_sched.hooks", "broker_sched.testing")
+
+
+@pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
+def test_a_plugin_uses_only_the_public_api(folder):
+    used = set()
+    for file in folder.glob("broker_sched_*/*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                used |= {(node.module, alias.name) for alias in node.names}
+            elif isinstance(node, ast.Import):
+                used |= {(alias.name, None) for alias in node.names}
+    ours = {(module, name) for module, name in used if module.split(".")[0] == "broker_sched"}
+    public = {(m, name) for m in PUBLIC for name in importlib.import_module(m).__all__}
+    assert ours
+    assert ours <= public
+
+
+@pytest.mark.timeout(600)
+def test_the_tutorial_and_our_plugins_in_a_clean_environment(lab):
+    page = "docs/writing-a-plugin.md"
+    names = ["pyproject.toml", "broker_sched_sql.py", "reports.py", "test_sql.py"]
+    (package := lab.folder / "package").mkdir()
+    for name, text in zip(names, blocks(page, "toml") + blocks(page), strict=True):
+        (package if name in names[:2] else lab.folder).joinpath(name).write_text(text)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "clean"], check=True)
+    python = lab.folder / "clean/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "-c"]
+    packages = [ROOT, *PLUGINS, package, "pytest"]
+    done = subprocess.run([*pip, ROOT / "constraints.txt", *packages], capture_output=True)
+    if b"No matching distribution" in done.stderr:
+        missing(f"no package index answers: {done.stderr.decode()[-300:]}")
+    assert done.returncode == 0, done.stderr.decode()
+
+    def run(*args):
+        done = lab.run(python, "-E", *args)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    listed = {p["name"]: p for p in json.loads(run("-m", "broker_sched", "plugins", "--json"))}
+    assert (listed["sql"]["version"], listed["sql"]["executors"]) == ("1.0", ["sql"])
+    assert listed["shell"]["executors"] == ["shell"]
+    assert "on_dead_letter" in listed["webhook"]["hooks"]
+    assert run("reports.py") == "[[42]]\n"
+    assert "5 passed, 3 skipped" in run("-m", "pytest", "test_sql.py")
+    lab.server()
+    (decision,) = json.loads(run("clean/bin/broker-sched-triage", "--json"))
+    assert (decision["task"], decision["source"]) == ("double", "rules")
