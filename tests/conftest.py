@@ -28,7 +28,7 @@ GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
 
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("BROKER_SCHED_")]:
+    for name in [name for name in os.environ if name.startswith(("BROKER_SCHED_", "OTEL_"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 

@@ -88,16 +88,17 @@ class Caller:
         with contextlib.ExitStack() as stack:
             span = None
             if spans := tracing.spans():
-                address = url.host, url.port or _PORTS[url.scheme], str(url.copy_with(query=None))
+                bare = url.copy_with(query=None, fragment=None)
+                address = url.host, url.port or _PORTS[url.scheme], str(bare)
                 span = stack.enter_context(spans.http_call(request.method, *address))
                 request.headers.update(spans.headers())
             response = await self._client.send(request, stream=True)
-            if span is not None:
-                span.set_attribute("http.response.status_code", response.status_code)
+            if spans and span:
+                spans.http_answer(span, response.status_code)
             # A secret that is echoed across the cut must still be found whole.
             read = await _read(response, LARGEST_BODY + max(map(len, secrets), default=0))
             text = _hide(read.decode(response.encoding or "utf-8", "replace"), secrets)
-            _raise_unless_done(response, text)
+        _raise_unless_done(response, text)
         is_cut = len(read) > LARGEST_BODY
         return {"status": response.status_code, "body": text[:LARGEST_BODY], "truncated": is_cut}
 

@@ -16,7 +16,7 @@ from broker_sched.tasks.execution import Wrapper
 from broker_sched.tasks.registry import Registry
 
 if TYPE_CHECKING:
-    from broker_sched.tracing.spans import Spans
+    from broker_sched.tracing.conventions import Spans
 
 
 class _Supplier:

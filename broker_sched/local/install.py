@@ -18,7 +18,7 @@ DEFAULT_VERSION = "4.2"
 def rabbitmq_folders(version: str) -> list[Path]:
     """The folders to put on PATH; the first holds `rabbitmq-server`."""
     try:
-        prefix = _installed(version)
+        prefix = installed("RabbitMQ", "rabbitmq-server", version)
     except Exception as error:  # rattler's exceptions have no common base.
         if on_path := shutil.which("rabbitmq-server"):
             # Debian's is a wrapper that switches to the system's own user and data.
@@ -33,31 +33,33 @@ def rabbitmq_folders(version: str) -> list[Path]:
     return [prefix / "lib/rabbitmq/sbin", prefix / "bin"]
 
 
-def _installed(version: str) -> Path:
+def installed(title: str, package: str, version: str) -> Path:
+    """The prefix of a package from conda-forge."""
     import platformdirs
 
     cache = platformdirs.user_cache_path("broker-sched", ensure_exists=True)
-    prefix = cache / f"rabbitmq-{version}"
+    prefix = cache / f"{title.lower()}-{version}"
     complete = prefix / ".complete"
     with filelock.FileLock(cache / "install.lock"):
         if not complete.exists():
             # A thread, because the caller's may be running an event loop already.
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, _download(version, prefix, cache / "packages")).result()
+                names = f"{title} {version}", f"{package} {version}.*"
+                thread.submit(asyncio.run, _download(*names, prefix, cache / "packages")).result()
             complete.touch()
     return prefix
 
 
-async def _download(version: str, prefix: Path, packages: Path) -> None:
+async def _download(title: str, spec: str, prefix: Path, packages: Path) -> None:
     import rattler
     from rattler.install import InstallerReporter
 
-    columns = TextColumn(f"Downloading RabbitMQ {version}, once"), BarColumn(), DownloadColumn()
+    columns = TextColumn(f"Downloading {title}, once"), BarColumn(), DownloadColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bar = progress.add_task("", total=None)
         records = await rattler.solve(
             ["conda-forge"],
-            [f"rabbitmq-server {version}.*"],
+            [spec],
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         total = sum(record.size or 0 for record in records)

@@ -27,6 +27,7 @@ class Arrival(msgspec.Struct, gc=False):
     properties: pika.BasicProperties
     body: bytes
     at: float
+    is_redelivered: bool = False
 
 
 class Feed:
@@ -76,7 +77,7 @@ class Feed:
         tag = method.delivery_tag
         self.acks.unsettled[tag] = None
         route = method.exchange, method.routing_key
-        self._inbox.append(Arrival(tag, *route, properties, body, time.time()))
+        self._inbox.append(Arrival(tag, *route, properties, body, time.time(), method.redelivered))
         self._received += 1
         self._held_bytes += len(body)
         self._arrived.set()

@@ -32,7 +32,7 @@ _read_events = msgspec.json.Decoder(Events).decode
 def from_copy_or_events(arrival: Arrival, names: Names) -> list[Record]:
     """Raises `ValueError` or `RecursionError` for events that no worker wrote."""
     if arrival.exchange == names.events:
-        return _events(arrival.body)
+        return _events(arrival)
     job_id, task, waits = identify(arrival.body, arrival.properties.message_id)
     if arrival.exchange == names.admit:
         return [_admission(arrival, job_id or new_id())]
@@ -85,8 +85,8 @@ def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
     return Copy(job_id, task, queue, properties.priority, submitted, arrival.body, trace)
 
 
-def _events(body: bytes) -> list[Record]:
-    batch = _read_events(body)
+def _events(arrival: Arrival) -> list[Record]:
+    batch = _read_events(arrival.body)
     records: list[Record] = []
     for e in batch.events:
         if len(e.result) > 4:  # Raw JSON is not checked, and readers must be able to decode it.
@@ -94,7 +94,7 @@ def _events(body: bytes) -> list[Record]:
         if e.job:
             when = e.picked_at or time.time()
             records.append(Copy(e.id, e.task, e.queue, e.priority, when, bytes(e.job)))
-        records.append(Report(batch.worker, e))
+        records.append(Report(batch.worker, e, arrival.is_redelivered))
     return records
 
 
@@ -120,10 +120,8 @@ def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
         granted=bool(marks.granted),
         traceparent=copy.traceparent,
     )
-    records: list[Record] = [
-        copy,
-        DeadLetter(event, pack_properties(forwarded(properties, {})), arrival.body),
-    ]
+    kept = pack_properties(forwarded(properties, {}))
+    records: list[Record] = [copy, DeadLetter(event, kept, arrival.body, arrival.is_redelivered)]
     if properties.reply_to and error is not None:  # No worker saw it, so none has answered.
         answer = reply(properties.reply_to, properties.correlation_id, reply_body(event))
         records.append(answer)

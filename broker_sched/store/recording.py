@@ -8,10 +8,10 @@ import msgspec
 import sqlalchemy as sa
 
 from broker_sched.model import codec
-from broker_sched.model.events import PHASE_DEAD_LETTER, Event
+from broker_sched.model.events import PHASE_DEAD_LETTER, PHASE_ENDED, Event
 from broker_sched.model.message import Message
 from broker_sched.model.states import FINAL_STATES, State
-from broker_sched.store import admission, limits
+from broker_sched.store import admission, limits, repeats
 from broker_sched.store.release import Held
 from broker_sched.store.schema import failed_attempts, jobs
 from broker_sched.store.sql import Bulk, skip_existing
@@ -35,12 +35,14 @@ class Report(msgspec.Struct, gc=False):
 
     worker: str
     event: Event
+    is_redelivered: bool = False
 
 
 class DeadLetter(msgspec.Struct, gc=False):
     event: Event
     properties: bytes
     body: bytes
+    is_redelivered: bool = False
 
 
 Record = Copy | Report | DeadLetter | Held | Message
@@ -107,12 +109,15 @@ def record(turn: Turn, records: Sequence[Record]) -> None:
     letters: list[dict[str, Any]] = []
     arrivals: list[Held] = []
     events: list[Event] = []
+    # Only what is redelivered may have been counted already, so the rest needs no look-up.
+    attempts_again: list[Event] = []
+    letters_again: list[Event] = []
     for r in records:
         if type(r) is Report:
             events.append(e := r.event)
             states.append(_state_row(e, e.phase, r.worker, now))
             if e.finished_at is not None:
-                turn.attempts.append(e)
+                (attempts_again if r.is_redelivered else turn.attempts).append(e)
                 if e.reason is not None and e.state in _UNHAPPY:
                     failures.append(_failure_row(e, r.worker))
         elif type(r) is Copy:
@@ -122,12 +127,14 @@ def record(turn: Turn, records: Sequence[Record]) -> None:
             events.append(r.event)
             states.append(_state_row(r.event, PHASE_DEAD_LETTER, None, now))
             if r.event.error is not None:
-                turn.ended_here.append(r.event)
+                (letters_again if r.is_redelivered else turn.ended_here).append(r.event)
             letters.append({"job": r.event.id, "kept": r.properties, "letter": r.body})
         elif type(r) is Held:
             arrivals.append(copy.copy(r))  # The transaction may be tried again.
         elif type(r) is Message:
             turn.messages.append(r)
+    turn.attempts += repeats.unrecorded(connection, attempts_again, PHASE_ENDED)
+    turn.ended_here += repeats.unrecorded(connection, letters_again, PHASE_DEAD_LETTER)
     _copies.run(connection, copies)
     _states.run(connection, states)
     _failures.run(connection, failures)

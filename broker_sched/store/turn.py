@@ -14,7 +14,7 @@ from broker_sched.model.message import Message
 from broker_sched.store.sql import Row
 
 if TYPE_CHECKING:
-    from broker_sched.tracing.spans import Spans
+    from broker_sched.tracing.conventions import Spans
 
 
 class Turn:

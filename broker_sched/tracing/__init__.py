@@ -10,7 +10,7 @@ from broker_sched.model import traces
 from broker_sched.model.message import Message
 
 if TYPE_CHECKING:
-    from broker_sched.tracing.spans import Spans
+    from broker_sched.tracing.conventions import Spans
 
 _SWITCHES = ("TRACES_EXPORTER", "EXPORTER_OTLP_ENDPOINT", "EXPORTER_OTLP_TRACES_ENDPOINT")
 _NOTHING = contextlib.nullcontext()

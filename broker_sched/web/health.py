@@ -17,6 +17,8 @@ from broker_sched.web.bridge import bridge_of, call
 
 PROBES = ("/healthz", "/readyz")
 
+_PATIENCE = 3
+
 router = APIRouter(include_in_schema=False)
 
 
@@ -28,12 +30,14 @@ async def healthz() -> Response:
 @router.get("/readyz")
 async def readyz(request: Request) -> Response:
     """It needs no token, so it says no more than which part is away."""
-    problem = None
-    if bridge_of(request).server.context.attachment is None:
+    server, problem = bridge_of(request).server, None
+    if not server.has_started:
+        problem = "starting"
+    elif server.context.attachment is None:
         problem = "no broker"
     else:
         try:
-            await asyncio.wait_for(call(request, "runs.list", {"limit": 1}), 2)
+            await asyncio.wait_for(call(request, "runs.list", {"limit": 1}), _PATIENCE)
         except (RequestFailed, TimeoutError):
             problem = "no database"
     return JSONResponse({"status": problem or "ok"}, 503 if problem else 200)
@@ -41,11 +45,14 @@ async def readyz(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    server, queues, workers = await call(request, "server.get"), [], None
-    with contextlib.suppress(RequestFailed):  # The tracker's lag matters most with the store away.
-        queues = (await call(request, "queues.list")).queues
-        workers = (await call(request, "workers.list")).workers
-    families = [*_recorded(bridge_of(request).server.metrics), *_present(server, queues, workers)]
+    """It leaves out what it cannot know: the tracker's lag matters most with the store away."""
+    families = list(_recorded(bridge_of(request).server.metrics))
+    with contextlib.suppress(RequestFailed, TimeoutError):
+        async with asyncio.timeout(_PATIENCE):
+            if (server := await call(request, "server.get")).is_connected:
+                families += _of_tracker(server)
+                families.append(_of_workers((await call(request, "workers.list")).workers))
+                families += _of_queues((await call(request, "queues.list")).queues)
     return Response(generate_latest(_Collected(families)), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -74,20 +81,24 @@ def _recorded(metrics: Metrics) -> Iterator[Metric]:
     yield from (jobs, retries, wait, run, late)
 
 
-def _present(
-    server: ServerStatus, queues: list[QueueStatus], workers: list[WorkerStatus] | None
-) -> Iterator[Metric]:
+def _of_tracker(server: ServerStatus) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("lag_seconds", "The age of the oldest news not yet recorded.", server.tracker_lag),
+        ("backlog", "Messages that wait for the tracker.", server.tracker_backlog),
+    ):
+        if value is not None:
+            yield GaugeMetricFamily(f"broker_sched_tracker_{name}", meaning, value)
+
+
+def _of_workers(workers: list[WorkerStatus]) -> Metric:
+    live = sum(worker.state != "lost" for worker in workers)
+    return GaugeMetricFamily("broker_sched_live_workers", "Workers that send heartbeats.", live)
+
+
+def _of_queues(queues: list[QueueStatus]) -> Iterator[Metric]:
     for name, meaning in (("depth", "Messages that wait."), ("workers", "Its live workers.")):
         family = GaugeMetricFamily(f"broker_sched_queue_{name}", meaning, labels=["queue"])
         for queue in queues:
             if queue.depth is not None:  # A name that a publisher made up gets no label.
                 family.add_metric([queue.name], getattr(queue, name))
         yield family
-    live = None if workers is None else sum(worker.state != "lost" for worker in workers)
-    for name, meaning, value in (
-        ("live_workers", "Workers that send heartbeats.", live),
-        ("tracker_lag_seconds", "The age of the oldest news not yet recorded.", server.tracker_lag),
-        ("tracker_backlog", "Messages that wait for the tracker.", server.tracker_backlog),
-    ):
-        if value is not None:
-            yield GaugeMetricFamily(f"broker_sched_{name}", meaning, value)

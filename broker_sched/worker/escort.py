@@ -13,7 +13,7 @@ from broker_sched.worker import consequences
 from broker_sched.worker.delivery import Delivery
 
 if TYPE_CHECKING:
-    from broker_sched.tracing.spans import Spans
+    from broker_sched.tracing.conventions import Spans
 
 
 class Escort:
@@ -40,7 +40,8 @@ class Escort:
 
     def _begin_span(self, spans: "Spans", delivery: Delivery, execution: Execution) -> None:
         marks, headers = delivery.marks, delivery.properties.headers
-        execution._step = delivery.id.split("/")[1] if marks.run and "/" in delivery.id else None
+        if marks.run:
+            execution._step = delivery.id.removeprefix(f"{marks.run}/").partition("/")[0]
         labels = {"attempt": marks.attempt, "run_id": marks.run, "step": execution._step}
         delivery.span, execution._trace = spans.attempt(
             headers, marks.links, delivery.queue, delivery.id, delivery.task_name, labels

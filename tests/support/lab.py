@@ -114,6 +114,7 @@ class Lab(contextlib.ExitStack):
             "database_url": f"sqlite:///{self.database}",
             "http_port": "off",
         }
+        self.variables = {}
         self._ledger = folder / "ledger"
         self._ledger.touch()
         self._count = 0
@@ -123,6 +124,7 @@ class Lab(contextlib.ExitStack):
         given = {k: v for k, v in (self.settings | settings).items() if v is not None}
         return {
             **os.environ,
+            **self.variables,
             **{f"BROKER_SCHED_{name.upper()}": str(value) for name, value in given.items()},
             "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/apps"), str(ROOT)]),
             "PYTHONDONTWRITEBYTECODE": "1",

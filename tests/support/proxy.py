@@ -17,6 +17,8 @@ class Proxy:
             netloc=f"{login}@127.0.0.1:{self._listener.getsockname()[1]}"
         ).geturl()
         self.connections = 0
+        self.is_down = False
+        """While set, it closes each new connection."""
         self._peers = {}
         self._frozen = set()
         self._lock = threading.Lock()
@@ -53,6 +55,9 @@ class Proxy:
                         self._accept() if end is self._listener else self._pass_on(end)
 
     def _accept(self):
+        if self.is_down:
+            self._listener.accept()[0].close()
+            return
         near, far = self._listener.accept()[0], socket.create_connection(self._target)
         for end in (near, far):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

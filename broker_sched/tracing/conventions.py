@@ -65,6 +65,11 @@ class Spans:
         where = {"server.address": host, "server.port": port, "url.full": url}
         return self.current(method, {"http.request.method": method} | where, SpanKind.CLIENT)
 
+    def http_answer(self, span: Span, status: int) -> None:
+        span.set_attribute("http.response.status_code", status)
+        if status >= 400:
+            _fail(span, str(status))
+
     @contextlib.contextmanager
     def publishing(self, envelopes: Sequence[tuple[str, Message]]) -> Iterator[None]:
         started = []
