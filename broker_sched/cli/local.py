@@ -10,11 +10,14 @@ _DEV_GRACE = 5
 
 
 @click.command()
-def demo() -> None:
+@click.option("--serve", is_flag=True, help="Keep a pretend shop busy behind the dashboard.")
+def demo(serve: bool) -> None:
     """Watch a few real jobs run on a private RabbitMQ."""
-    from broker_sched.local.demo import run
+    from broker_sched.local import demo, showcase
 
-    if not run():
+    if serve:
+        showcase.run()
+    elif not demo.run():
         sys.exit(1)
 
 

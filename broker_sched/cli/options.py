@@ -1,13 +1,13 @@
 """Options that several commands share, and the reading of what people type for them."""
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from broker_sched.model.states import State
-from broker_sched.model.times import read_duration, read_time
+from broker_sched.model.times import read_duration, read_time_or_age
 
 if TYPE_CHECKING:
     from broker_sched.client.blocking import Client
@@ -51,11 +51,9 @@ def moment(_: object, __: object, text: str | None) -> datetime | None:
     if text is None:
         return None
     try:
-        if text.strip()[-1:].lower() in ("s", "m", "h", "d"):
-            return datetime.now(UTC) - timedelta(seconds=read_duration(text))
-        return read_time(text, "the time")
-    except (ValueError, OverflowError) as error:
-        raise click.BadParameter(f"{error}; or give an age like 15m") from None
+        return read_time_or_age(text, "the time")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 class _Seconds(click.ParamType[float]):

@@ -1,12 +1,8 @@
 """A few real jobs on a real broker: priority order, a retry, a dead letter and a workflow."""
 
-import contextlib
 import itertools
-import logging
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -14,21 +10,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from broker_sched.amqp.faults import Lost
 from broker_sched.app import App
 from broker_sched.client.handles import JobHandle
-from broker_sched.local.broker import LocalBroker
-from broker_sched.local.install import DEFAULT_VERSION, rabbitmq_folders
-from broker_sched.local.scratch import new_namespace, remove_namespace
+from broker_sched.local import stage
 from broker_sched.logs import STATE_COLOURS
-from broker_sched.model.errors import ConfigError
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.priority import Priority
 from broker_sched.model.retry import Retry
 from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus
-from broker_sched.processes import interrupt_on_any_stop_signal
-from broker_sched.settings import load_settings
 from broker_sched.tasks.context import current_job
 from broker_sched.workflow import Workflow
 
@@ -53,36 +43,11 @@ _NINE_JOBS = {
 
 def run() -> bool:
     """Whether the jobs did what the summary says they should."""
-    interrupt_on_any_stop_signal()
-    logging.getLogger("broker_sched").addHandler(logging.NullHandler())  # The table tells it all.
     console = Console(highlight=False)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-sched-demo-")))
-        namespace = new_namespace("demo")
-        url = _broker(stack, folder, namespace, console)
-        app = App("demo", url=url, namespace=namespace, database_url=f"sqlite:///{folder}/jobs.db")
+    with stage.throwaway_app(console, [DEFAULT_QUEUE]) as app:
         statuses = _play(app, console)
         findings = _findings(statuses) | _play_workflow(app, console)
     return _summarise(findings, console)
-
-
-def _broker(stack: contextlib.ExitStack, folder: Path, namespace: str, console: Console) -> str:
-    if (settings := load_settings()).url is not None:
-        url = settings.urls()[0]
-        console.print(f"Using the broker in BROKER_SCHED_URL, with the namespace {namespace}.")
-
-        @stack.callback
-        def clean_up() -> None:
-            with contextlib.suppress(Lost, ConfigError):
-                remove_namespace(url, namespace, [DEFAULT_QUEUE])
-
-        return url
-    rabbitmq_folders(DEFAULT_VERSION)  # Its progress bar cannot share the terminal with a spinner.
-    broker = LocalBroker(folder)
-    stack.callback(broker.kill)
-    with console.status("Starting a private RabbitMQ, which takes about ten seconds"):
-        broker.start()
-    return broker.url
 
 
 def _play(app: App, console: Console) -> dict[str, JobStatus]:

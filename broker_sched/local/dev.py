@@ -26,7 +26,7 @@ def run(app: BaseApp, worker: WorkerOptions) -> None:
             log.info("starting a private RabbitMQ")
             stack.enter_context(LocalBroker(state_folder()))
             log.info("the broker is up, and its URL is in %s/%s", STATE_FOLDER, URL_FILE)
-        _work_and_reload(worker, stack.enter_context(server_in_thread(app)))
+        _work_and_reload(worker, stack.enter_context(server_in_thread(app)).check)
         log.info("stopping")
 
 

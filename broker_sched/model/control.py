@@ -72,7 +72,10 @@ class Finished(msgspec.Struct):
 
 
 class Filter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Every given field must match. The times bound `submitted_at`."""
+    """Every given field must match. The times bound `submitted_at`.
+
+    An empty `task` or `error_type` matches the dead letters that have none.
+    """
 
     ids: Ids | None = None
     task: str | None = None

@@ -1,9 +1,10 @@
 """Moments and durations, as people and other programs write them."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 LONGEST_WAIT = 100 * 365 * 86_400
+_LONGEST_AGE = 50 * 365 * 86_400
 
 
 def read_time(text: str, field: str) -> datetime:
@@ -28,6 +29,16 @@ def read_duration(text: str) -> float:
     return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86_400}.get(
         match[2], 1
     )
+
+
+def read_time_or_age(text: str, field: str) -> datetime:
+    """An age like 15m means that long ago."""
+    try:
+        if text.strip().lower().endswith(("s", "m", "min", "h", "d")):
+            return datetime.now(UTC) - timedelta(seconds=min(read_duration(text), _LONGEST_AGE))
+        return read_time(text, field)
+    except ValueError as error:
+        raise ValueError(f"{error}; or give an age like 15m") from None
 
 
 def epoch(text: str | None) -> float | None:

@@ -104,9 +104,12 @@ def _best_index(
     return min(floors.items(), key=lambda item: item[1] or 0)
 
 
-def _equal(wanted: Filter, state: State | None) -> dict[str, str]:
+def _equal(wanted: Filter, state: State | None) -> dict[str, str | None]:
     values = {name: getattr(wanted, name) for name in _FIELDS} | {"state": state and str(state)}
-    return {name: value for name, value in values.items() if value is not None}
+    equal = {name: value for name, value in values.items() if value is not None}
+    # For these alone: an empty key from a script's unset variable must not match every job.
+    lacking = ("task", "error_type") if state is State.FAILED else ()
+    return equal | {name: None for name in lacking if equal.get(name) == ""}
 
 
 def _times(wanted: Filter, column: sa.ColumnElement[Any] = jobs.c.submitted_at) -> list[Condition]:

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from broker_sched.model.errors import RequestFailed
-from broker_sched.web import api, health, openapi, timed_calls
+from broker_sched.web import api, dashboard, health, openapi, timed_calls
 from broker_sched.web.access import Guard
 from broker_sched.web.bodies import BodyLimit
 from broker_sched.web.bridge import Bridge
@@ -22,4 +22,5 @@ def make_app(bridge: Bridge) -> FastAPI:
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
     for part in (health, api, timed_calls, openapi):
         app.include_router(part.router)
+    dashboard.install(app)
     return app

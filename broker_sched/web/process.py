@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import logging
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from typing import NamedTuple
 
 import uvloop
 
 from broker_sched.loops import LoopThread, first_of
 from broker_sched.server.server import Server
 from broker_sched.tasks.loading import BaseApp
-from broker_sched.web.listening import listen
+from broker_sched.web.listening import address_of, listen
 
 log = logging.getLogger("broker_sched.server")
 
 
-async def run_server(app: BaseApp, ready: threading.Event | None = None) -> None:
+async def run_server(app: BaseApp, ready: Callable[[str | None], None] = lambda url: None) -> None:
     """Until it is cancelled. It needs no drain: the broker keeps what is not committed."""
     async with contextlib.AsyncExitStack() as stack:
         server = Server(app)
@@ -31,8 +31,7 @@ async def run_server(app: BaseApp, ready: threading.Event | None = None) -> None
                 serving(stack.enter_context(listener), server, app._settings)
             )
         await server.start()
-        if ready is not None:
-            ready.set()
+        ready(None if listener is None else address_of(listener))
         await server.work()
 
 
@@ -47,17 +46,26 @@ def serve(app: BaseApp) -> None:
     log.info("server stopped")
 
 
+class RunningServer(NamedTuple):
+    http_url: str | None
+    check: Callable[[], None]
+    """Raises what ended the server, if anything did."""
+
+
 @contextlib.contextmanager
-def server_in_thread(app: BaseApp) -> Iterator[Callable[[], None]]:
-    """Yields a function that raises what ended the server, if anything did."""
+def server_in_thread(app: BaseApp) -> Iterator[RunningServer]:
     thread = LoopThread("broker-sched-server", uvloop.new_event_loop)
-    ready, stop = threading.Event(), asyncio.Event()
-    running = thread.submit(first_of(run_server(app, ready), stop.wait()))
+    ready, stop = futures.Future[str | None](), asyncio.Event()
+    running = thread.submit(first_of(run_server(app, ready.set_result), stop.wait()))
+
+    def check() -> None:
+        if running.done():
+            running.result()
+
     try:
-        while not ready.wait(0.05):
-            if running.done():
-                running.result()
-        yield lambda: running.result() if running.done() else None
+        while not futures.wait([ready], 0.05).done:
+            check()
+        yield RunningServer(ready.result(), check)
     finally:
         thread.loop.call_soon_threadsafe(stop.set)
         futures.wait([running], timeout=30)

@@ -1,0 +1,62 @@
+"""Values as the pages show them."""
+
+import json
+import time
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from markupsafe import Markup
+
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+_LONGEST_DATA = 20_000
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in _UNITS:
+        if seconds >= size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{max(seconds, 0) * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def when(moment: datetime | None) -> Markup:
+    if moment is None:
+        return Markup("-")
+    age = time.time() - moment.timestamp()
+    unit, size = next((each for each in _UNITS if abs(age) >= each[1]), ("", 0))
+    span = size and f"{abs(age) // size:,.0f} {unit}"
+    text = "now" if not span else f"{span} ago" if age > 0 else f"in {span}"
+    tag = Markup('<time datetime="{}" title="{}">{}</time>')
+    return tag.format(moment.isoformat(), exact(moment), text)
+
+
+def exact(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def took(subject: Any, since: str = "started_at") -> str:
+    began, ended = getattr(subject, since), subject.finished_at
+    return duration((ended - began).total_seconds() if began and ended else None)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def data(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    if 80 < len(text) <= _LONGEST_DATA:
+        text = json.dumps(value, ensure_ascii=False, indent=2)
+    rest = len(text) - _LONGEST_DATA
+    return text if rest <= 0 else f"{text[:_LONGEST_DATA]}\n… the API has {rest:,} more characters"
+
+
+def url(path: str, given: dict[str, Any] | None = None, /, **more: Any) -> str:
+    query = {name: value for name, value in ((given or {}) | more).items() if value}
+    return f"{path}?{urlencode(query, doseq=True)}" if query else path
