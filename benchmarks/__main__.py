@@ -1,18 +1,23 @@
 """`make bench`, or `make bench ONLY=drain`. Run nothing else on the machine meanwhile."""
 
 import contextlib
+import functools
 import os
 import platform
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import drain, memory, waiting
+from benchmarks import browse, chart, costs, memory, peers, waiting
 from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
-    "drain": drain.run,
+    **{name: functools.partial(peers.run, race) for name, race in peers.RACES.items()},
+    **{f.__name__: f for f in (costs.overhead, costs.tracker, costs.quorum, costs.tracing)},
+    "scaling": costs.scaling,
     "memory": memory.run,
+    "browse": browse.run,
+    "help": costs.help_text,
     "timed": waiting.timed,
     "cron": waiting.cron,
     "workflows": waiting.workflows,
@@ -30,6 +35,8 @@ def main(names):
         for name in names or BENCHMARKS:
             print(f"\n== {name}", flush=True)
             BENCHMARKS[name](url)
+    if path := os.environ.get("CHART"):
+        chart.draw(path)
 
 
 main(sys.argv[1:])

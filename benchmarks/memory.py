@@ -10,7 +10,7 @@ def run(url):
         with Rig(url, jobs) as rig:
             server = rig.server()
             rig.submit("noop")
-            supervisor = rig.start("broker_sched", "worker", "benchmarks.contenders.ours:app")
+            supervisor = rig.worker()
             rig.stopwatch()
             until(lambda rig=rig: rig.count("succeeded") == rig.jobs, pause=0.5)
             (worker,) = psutil.Process(supervisor.pid).children()

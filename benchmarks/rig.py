@@ -1,8 +1,9 @@
 """A namespace with real processes in it, for one measurement."""
 
 import contextlib
+import json
 import os
-import sqlite3
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,11 @@ from pathlib import Path
 
 import pika
 import psutil
+import sqlalchemy as sa
 
 from broker_sched import Client
 from broker_sched.local.scratch import new_namespace, remove_namespace
+from broker_sched.processes import kill_group
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,36 +44,59 @@ def open_channel(url):
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, url, jobs):
+    def __init__(self, url, jobs, **settings):
         super().__init__()
         self.url = url
         self.jobs = jobs
-        self.namespace = new_namespace("bench")
+        self.namespace = name = new_namespace("bench")
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.callback(remove_namespace, url, self.namespace, ["default"])
-        self.client = self.enter_context(Client(url, namespace=self.namespace))
-        self._env = os.environ | {
-            "BROKER_SCHED_URL": url,
-            "BROKER_SCHED_NAMESPACE": self.namespace,
-            "BROKER_SCHED_DATABASE_URL": f"sqlite:///{self.folder}/jobs.db",
-            "dramatiq_queue_prefetch": "256",
-            "BENCH_JOBS": str(jobs),
-            "BENCH_FOLDER": str(self.folder),
-        }
+        self.callback(remove_namespace, url, name, ["default"])
+        self.callback(_delete, url, name, [name, f"{name}.DQ", f"{name}.XQ"])
+        database = settings.setdefault("database_url", f"sqlite:///{self.folder}/jobs.db")
+        self.engine = sa.create_engine(database.replace("postgresql:", "postgresql+psycopg:"))
+        self.callback(self.engine.dispose)
+        settings = {"url": url, "namespace": name, "http_port": 0} | settings
+        self.client = self.enter_context(Client(**settings))
+        self.env = os.environ | {f"BROKER_SCHED_{k.upper()}": str(v) for k, v in settings.items()}
+        self.env |= {"BENCH_JOBS": str(jobs), "BENCH_FOLDER": str(self.folder)}
 
     def start(self, module, *args):
         log = self.enter_context((self.folder / "log").open("a"))
         process = subprocess.Popen(
-            [sys.executable, "-m", module, *args], cwd=ROOT, env=self._env, stdout=log, stderr=log
+            [sys.executable, "-m", module, *args],
+            cwd=ROOT,
+            env=self.env,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
         self.callback(process.wait)
-        self.callback(process.terminate)
+        self.callback(kill_group, process)
+        return process
+
+    def play(self, contender, action, task):
+        """When the action began and ended."""
+        command = [sys.executable, "-m", "benchmarks.contenders", contender, action, task]
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=self.env))
+
+    def worker(self, contender="ours", task="noop"):
+        return self.start("benchmarks.contenders", contender, "work", task)
+
+    def idle_worker(self, contender="ours", task="noop"):
+        """Returns once it has run a job."""
+        self.play(contender, "sample", "ready")
+        process = self.worker(contender, task)
+        until((self.folder / "ready").exists, 60)
         return process
 
     def server(self):
         process = self.start("broker_sched", "server")
         self.client.request("jobs.list", timeout=60)
         return process
+
+    @property
+    def http_url(self):
+        return re.findall(r"the API are at (\S+)", (self.folder / "log").read_text())[-1]
 
     def submit(self, task, state="queued", **fields):
         """Returns once the tracker has recorded all of them."""
@@ -79,13 +105,30 @@ class Rig(contextlib.ExitStack):
         until(lambda: self.count(state) == self.jobs, pause=0.2)
 
     def count(self, state):
-        return self.query("SELECT count(*) FROM jobs WHERE state = ?", state)
+        return self.query("SELECT count(*) FROM jobs WHERE state = :state", state=state)
 
-    def query(self, sql, *values):
-        with contextlib.closing(sqlite3.connect(self.folder / "jobs.db")) as database:
-            return database.execute(sql, values).fetchone()[0]
+    def query(self, sql, **values):
+        with self.engine.connect() as connection:
+            return connection.scalar(sa.text(sql), values)
+
+    def all_recorded(self):
+        """When the last result was in the database. Call it after the last job has run."""
+        unfinished = "SELECT EXISTS (SELECT 1 FROM jobs WHERE state IN ('queued', 'running'))"
+        until(
+            lambda: not self.query(unfinished) and self.count("succeeded") >= self.jobs, pause=0.01
+        )
+        return time.time()
 
     def stopwatch(self):
-        """When the first and the last job ran."""
+        """When the first and the last job ran, or else each job's latency."""
         until((self.folder / "stopwatch").exists, pause=0.01)
-        return tuple(map(float, (self.folder / "stopwatch").read_text().split()))
+        return json.loads((self.folder / "stopwatch").read_text())
+
+
+def _delete(url, exchange, queues):
+    """What the other contenders declare."""
+    channel = open_channel(url)
+    for queue in queues:
+        channel.queue_delete(queue)
+    channel.exchange_delete(exchange)
+    channel.connection.close()

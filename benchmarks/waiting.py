@@ -15,7 +15,7 @@ ROUNDS = 3
 
 
 def _work(rig):
-    rig.start("broker_sched", "worker", "benchmarks.contenders.ours:app")
+    rig.worker()
     rig.client.submit("nothing").result(60)
 
 

@@ -1,19 +1,56 @@
-from benchmarks.contenders.stopwatch import tick
-from broker_sched import App
+"""Default settings, but for the slots that 1,000 concurrent jobs need."""
+
+import time
+
+from benchmarks.contenders import stopwatch
+from broker_sched import App, Client, Retry
 
 app = App()
+client = Client()
 
 
 @app.task(name="noop")
 def noop():
-    tick()
+    stopwatch.tick()
 
 
-@app.task(name="noop.async")
+@app.task(name="noop_async")
 async def noop_async():
-    tick()
+    stopwatch.tick()
 
 
 @app.task(name="nothing")
 def nothing(*args):
     pass
+
+
+@app.task(name="fail", retry=Retry(max_retries=0))
+def fail(kind):
+    raise [KeyError, ValueError, OSError][kind % 3](kind)
+
+
+@app.task(name="sleep")
+def sleep(seconds):
+    time.sleep(seconds)
+
+
+for _function in (stopwatch.nap, stopwatch.stamp, stopwatch.ready):
+    app.task(name=_function.__name__)(_function)
+
+
+def worker(task):
+    return f"broker_sched worker {__name__}:app" + " --concurrency 1000" * (task == "nap")
+
+
+def submit(task, *args):
+    client.submit(task, args=list(args))
+
+
+def submit_many(task, count):
+    client.submit_many({"task": task} for _ in range(count))
+
+
+def fan_out(width):
+    fan = {"task": "nothing", "for_each": list(range(width))}
+    steps = {"fan": fan, "join": {"task": "nothing", "args": [{"$result": "fan"}]}}
+    client.submit_run({"name": "bench", "steps": steps}).result(120)

@@ -1,0 +1,32 @@
+"""Plays one contender in a process of its own, and prints what it measured as JSON."""
+
+import importlib
+import json
+import os
+import sys
+import time
+
+from benchmarks.contenders.stopwatch import JOBS
+
+name, action, task = sys.argv[1:]
+contender = importlib.import_module(f"benchmarks.contenders.{name}")
+
+if action == "work":
+    os.execv(sys.executable, [sys.executable, "-m", *contender.worker(task).split()])
+contender.submit(task if action == "sample" else "nothing")  # It connects.
+began = time.time()
+if action == "bulk":
+    contender.submit_many(task, JOBS)
+elif action == "single":
+    for _ in range(JOBS):
+        contender.submit(task)
+elif action == "idle":
+    for _ in range(JOBS):
+        time.sleep(0.01)
+        contender.submit(task, time.time())
+elif action == "fan_out":
+    contender.fan_out(10)
+    began = time.time()
+    contender.fan_out(JOBS)
+print(json.dumps([began, time.time()]), flush=True)
+os._exit(0)  # Some contenders wait for connections that they never close.
