@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench faults
 
 demo: $(VENV)/.local
 	@$(BIN)/broker-sched demo
@@ -21,6 +21,14 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+faults: $(VENV)/.test
+	$(BIN)/python -m tests.faults $(ARGS)
+
+# The secrets of compose.yaml.
+.env:
+	@umask 077; $(PYTHON) -c 'import secrets; [print(f"{name}={secrets.token_hex(24)}") \
+		for name in ("RABBITMQ_PASSWORD", "POSTGRES_PASSWORD", "API_TOKEN")]' > $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'

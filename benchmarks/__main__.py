@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import browse, chart, costs, memory, peers, waiting
+from benchmarks import browse, chart, costs, memory, peers, upkeep, waiting
 from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
@@ -16,6 +16,8 @@ BENCHMARKS = {
     **{f.__name__: f for f in (costs.overhead, costs.tracker, costs.quorum, costs.tracing)},
     "scaling": costs.scaling,
     "memory": memory.run,
+    "leak": upkeep.leak,
+    "probe": upkeep.probe,
     "browse": browse.run,
     "help": costs.help_text,
     "timed": waiting.timed,

@@ -54,7 +54,7 @@ class Settings(BaseSettings):
 
     url: SecretStr | None = None
     namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "sched"
-    queue_type: Annotated[Literal["classic"], _AnyCase] = "classic"
+    queue_type: Annotated[Literal["classic", "quorum"], _AnyCase] = "classic"
     database_url: SecretStr | None = None
     connect_timeout: Seconds = 30
     submit_timeout: Seconds = 10

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from broker_sched import ConfigError
 from broker_sched.cli.main import main
 from broker_sched.local.broker import LocalBroker
-from tests.support.lab import Lab, missing
+from tests.support.lab import RABBITMQ, Lab, missing
 from tests.support.postgres import Postgres
 
 settings.register_profile(
@@ -38,8 +38,8 @@ def private_broker(tmp_path_factory):
     """Starts a RabbitMQ that a test may kill or reconfigure."""
 
     @contextlib.contextmanager
-    def start(**options):
-        broker = LocalBroker(tmp_path_factory.mktemp("broker"), **options)
+    def start(version=RABBITMQ, **options):
+        broker = LocalBroker(tmp_path_factory.mktemp("broker"), version, **options)
         try:
             broker.start()
         except ConfigError as error:
@@ -60,7 +60,7 @@ def broker_url(private_broker):
         from testcontainers.core.container import DockerContainer
         from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
-        container = DockerContainer("rabbitmq:4.2").with_exposed_ports(5672)
+        container = DockerContainer(f"rabbitmq:{RABBITMQ}").with_exposed_ports(5672)
         with container.waiting_for(LogMessageWaitStrategy("Server startup complete")):
             address = f"{container.get_container_host_ip()}:{container.get_exposed_port(5672)}"
             yield f"amqp://guest:guest@{address}/%2F"

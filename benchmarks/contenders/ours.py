@@ -29,6 +29,13 @@ def fail(kind):
     raise [KeyError, ValueError, OSError][kind % 3](kind)
 
 
+@app.task(name="spin")
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
 @app.task(name="sleep")
 def sleep(seconds):
     time.sleep(seconds)

@@ -4,17 +4,17 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
-from urllib.parse import urlsplit
 
 import pika
 import pika.channel
 from pika import exceptions
 from pika.adapters.asyncio_connection import AsyncioConnection
 
-from broker_sched.amqp import faults, ladder, topology
+from broker_sched.amqp import faults, ladder, tls, topology
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.errors import ConfigError
+from broker_sched.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,19 @@ class Connection:
             raise Lost("the connection is closed")
         return await Channel(self._pika).opened()
 
-    async def declare(self, names: Names, queues: Iterable[str]) -> None:
-        declarations = topology.core(names, queues, self.version)
+    def whole_topology(self, settings: Settings, queues: Iterable[str]) -> list[Declaration]:
+        names, kind = Names(settings.namespace), (settings.queue_type, self.version)
+        core = topology.core(names, queues, *kind)
+        return core + topology.fleet(names, *kind) + ladder.levels(names)
+
+    async def declare(
+        self, settings: Settings, queues: Iterable[str], *, if_allowed: bool = False
+    ) -> None:
         try:
-            await self.declare_all(declarations + topology.fleet(names) + ladder.levels(names))
+            await self.declare_all(self.whole_topology(settings, queues))
         except Lost as lost:
-            raise faults.declaration_refused(lost) from None
+            if not (if_allowed and lost.code == faults.ACCESS_REFUSED):
+                raise faults.declaration_refused(lost) from None
 
     async def declare_all(self, declarations: list[Declaration]) -> None:
         channel = await self.channel()
@@ -201,10 +208,15 @@ def _deliver_despite_bad_headers(channel: Any) -> None:
 
 
 def _parameters(url: str, name: str) -> pika.URLParameters:
+    secured = tls.read_url(url)
     try:
-        parameters = pika.URLParameters(urlsplit(url).geturl())
+        parameters = pika.URLParameters(secured.url)
     except (ValueError, TypeError, SyntaxError, OSError) as error:
         raise ConfigError(f"BROKER_SCHED_URL has a bad option: {error}") from None
+    if secured.context is not None:
+        parameters.ssl_options = pika.SSLOptions(secured.context, parameters.host)
+    if secured.is_login:
+        parameters.credentials = pika.credentials.ExternalCredentials()
     if parameters.heartbeat is None:
         parameters.heartbeat = HEARTBEAT
     parameters.socket_timeout = parameters.stack_timeout = OPEN_TIMEOUT
@@ -219,6 +231,8 @@ def _open_error(url: str, error: BaseException) -> Exception:
             return faults.login_refused(url)
         if "NOT_ALLOWED" in error.__cause__.reply_text:
             return faults.vhost_refused(url)
+    if isinstance(error, exceptions.AuthenticationError):
+        return faults.mechanism_refused(url)
     if isinstance(error, exceptions.IncompatibleProtocolError):
         return faults.unreachable(url, "it does not speak AMQP")
     return faults.unreachable(url, _root_cause(error))

@@ -39,6 +39,13 @@ def login_refused(url: str) -> ConfigError:
     )
 
 
+def mechanism_refused(url: str) -> ConfigError:
+    return ConfigError(
+        f"the broker at {address(url)} does not offer this kind of login: check auth_mechanism "
+        "in BROKER_SCHED_URL, for which external needs the plugin rabbitmq_auth_mechanism_ssl"
+    )
+
+
 def vhost_refused(url: str) -> ConfigError:
     vhost = unquote(urlsplit(url).path[1:]) or "/"
     return ConfigError(
@@ -50,8 +57,9 @@ def vhost_refused(url: str) -> ConfigError:
 def declaration_refused(lost: Lost) -> Exception:
     if lost.code == PRECONDITION_FAILED:
         return ConfigError(
-            f"a queue or exchange exists with other arguments ({lost}). Nothing was changed: "
-            "drain and delete it, or choose another BROKER_SCHED_NAMESPACE"
+            f"a queue or exchange exists with other arguments ({lost}). Nothing was changed. "
+            "Give every program the same BROKER_SCHED_QUEUE_TYPE; to change that, drain and "
+            "delete the queues, or choose another BROKER_SCHED_NAMESPACE"
         )
     return permission_refused(lost) if lost.code == ACCESS_REFUSED else lost
 

@@ -7,6 +7,7 @@ below. A message waits in the levels whose bit is set in its delay and bypasses 
 import math
 from typing import Any
 
+from broker_sched.amqp import topology
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.marks import PREFIX
 from broker_sched.model.retry import LADDER_LEVELS, LADDER_STEP_MS
@@ -22,12 +23,10 @@ def levels(names: Names) -> list[Declaration]:
         name = names.retry(level)
         below = names.retry(level - 1) if level else names.route
         arguments = {
-            # Only a quorum queue with these last two arguments dead-letters without loss.
             "x-queue-type": "quorum",
             "x-message-ttl": LADDER_STEP_MS << level,
             "x-dead-letter-exchange": below,
-            "x-dead-letter-strategy": "at-least-once",
-            "x-overflow": "reject-publish",
+            **topology.LOSSLESS_DEAD_LETTERING,
         }
         declarations += [
             Queue(name, arguments),

@@ -10,6 +10,11 @@ from broker_sched.model.priority import Priority
 
 # RabbitMQ closes a channel that holds a delivery longer than this. Its default is 30 minutes.
 _CONSUMER_TIMEOUT_MS = 365 * 86_400_000
+# Only a quorum queue with these arguments dead-letters without loss.
+LOSSLESS_DEAD_LETTERING = {
+    "x-dead-letter-strategy": "at-least-once",
+    "x-overflow": "reject-publish",
+}
 
 
 @dataclass(frozen=True)
@@ -60,19 +65,29 @@ class Names:
         return f"{self.namespace}.retry.{level}"
 
 
-def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[Declaration]:
+def _plain(queue_type: str, version: tuple[int, ...]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"x-queue-type": queue_type}
+    if queue_type == "quorum" and version >= (4, 0):
+        # Its default of 20 would delete the neighbours of a job that crashes workers.
+        arguments["x-delivery-limit"] = -1
+    return arguments
+
+
+def core(
+    names: Names, queues: Iterable[str], queue_type: str, version: tuple[int, ...]
+) -> list[Declaration]:
     """What a publisher needs. Jobs can enter only once their way is complete."""
-    classic = {"x-queue-type": "classic"}
-    recorded = {**classic, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
-    work: dict[str, Any] = {
-        **classic,
-        "x-max-priority": int(Priority.CRITICAL),
-        "x-dead-letter-exchange": names.dead,
-    }
-    if version < (4, 3):  # From 4.3 on, classic queues have no timeout and refuse the argument.
+    plain = _plain(queue_type, version)
+    lossless = plain | (LOSSLESS_DEAD_LETTERING if queue_type == "quorum" else {})
+    recorded = lossless | {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
+    work = lossless | {"x-dead-letter-exchange": names.dead}
+    if queue_type == "classic":
+        work["x-max-priority"] = int(Priority.CRITICAL)
+    # From 4.3 on, classic queues have no timeout and refuse the argument.
+    if queue_type == "quorum" or version < (4, 3):
         work["x-consumer-timeout"] = _CONSUMER_TIMEOUT_MS
     declarations: list[Declaration] = [
-        Queue(names.aside, classic),
+        Queue(names.aside, plain),
         Queue(names.tracker, recorded),
         Exchange(names.events, "fanout"),
         Binding(names.events, names.tracker),
@@ -81,7 +96,7 @@ def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[
         Queue(names.dead, recorded),
         Exchange(names.dead, "fanout"),
         Binding(names.dead, names.dead),
-        Queue(names.control, classic),
+        Queue(names.control, plain),
         Exchange(names.control, "fanout"),
         Binding(names.control, names.control),
         Exchange(names.route, "direct", {"alternate-exchange": names.dead}),
@@ -99,7 +114,7 @@ def core(names: Names, queues: Iterable[str], version: tuple[int, ...]) -> list[
     ]
 
 
-def fleet(names: Names) -> list[Declaration]:
+def fleet(names: Names, queue_type: str, version: tuple[int, ...]) -> list[Declaration]:
     """What only workers and servers need, beside the retry ladder."""
     stream = {
         "x-queue-type": "stream",
@@ -113,7 +128,7 @@ def fleet(names: Names) -> list[Declaration]:
         Exchange(names.peers, "fanout"),
         # Not the tracker's queue, whose backlog would make every worker look lost.
         Queue(
-            names.workers, {"x-queue-type": "classic", "x-message-ttl": HEARTBEAT_SECONDS * 1000}
+            names.workers, _plain(queue_type, version) | {"x-message-ttl": HEARTBEAT_SECONDS * 1000}
         ),
         Exchange(names.workers, "fanout"),
         Binding(names.workers, names.workers),

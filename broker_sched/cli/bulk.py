@@ -1,7 +1,7 @@
 """Commands that change every job that matches a filter."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import click
@@ -16,6 +16,7 @@ class Change(NamedTuple):
     noun: str
     needs: str
     """What an id has to be."""
+    params: Mapping[str, Any] = {}
 
 
 arguments: Callable[[Any], Any] = options.together(
@@ -36,7 +37,7 @@ def apply(change: Change, everything: bool, yes: bool, as_json: bool, **wanted: 
     if not (params := options.given(wanted)) and not everything:
         raise click.UsageError("give ids, a filter such as --task, or --all")
     client, ids = options.connect(), set(wanted["ids"])
-    params["all"] = everything
+    params |= {"all": everything, **change.params}
     # Counting first also shows, without a long wait, whether a server is there.
     count = client.request(change.op, params | {"dry_run": True})["count"]
     if count and not (yes or ids):

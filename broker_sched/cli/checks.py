@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from broker_sched.amqp import faults, ladder, topology
+from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.topology import Binding, Declaration, Names, Queue
+from broker_sched.amqp.topology import Binding, Declaration, Queue
 from broker_sched.client.blocking import Client
 from broker_sched.model.control import Queues, Workers
 from broker_sched.model.errors import BrokerSchedError, ConfigError
@@ -68,7 +68,9 @@ async def _brokers(settings: Settings) -> list[Finding]:
             continue
         try:
             found.append(judge_version(faults.address(url), connection.version))
-            declared = declared or await asyncio.wait_for(_topology(connection, settings), 20)
+            if not declared:
+                declared = await asyncio.wait_for(_topology(connection, settings), 20)
+                declared.append(judge_priority(settings.queue_type, connection.version))
         except (Lost, TimeoutError) as error:
             cause = str(error) or "the broker does not answer"
             found.append(Finding("topology", "problem", cause, "read RabbitMQ's log"))
@@ -79,9 +81,7 @@ async def _brokers(settings: Settings) -> list[Finding]:
 
 async def _topology(connection: Connection, settings: Settings) -> list[Finding]:
     """Declaring what exists changes nothing, and tries its arguments and our permissions."""
-    names = Names(settings.namespace)
-    items = topology.core(names, [DEFAULT_QUEUE], connection.version)
-    items += topology.fleet(names) + ladder.levels(names)
+    items = connection.whole_topology(settings, [DEFAULT_QUEUE])
     try:
         await _look_up(connection, items)
         await connection.declare_all(items)
@@ -96,7 +96,7 @@ async def _topology(connection: Connection, settings: Settings) -> list[Finding]
             fix = f"check {PREFIX}QUEUE_TYPE; or drain and delete that queue or exchange"
             return [Finding("topology", "problem", str(lost), fix)]
         raise
-    allowed = f"this user may declare and bind all of namespace {names.namespace}"
+    allowed = f"this user may declare and bind all of namespace {settings.namespace}"
     return [Finding("permissions", "ok", allowed), Finding("topology", "ok", _COMPLETE)]
 
 
@@ -114,6 +114,18 @@ def judge_version(address: str, version: tuple[int, ...]) -> Finding:
     if version < OLDEST_BROKER:
         return Finding("broker", "problem", detail, "upgrade to RabbitMQ 3.13 or newer")
     return Finding("broker", "ok", detail)
+
+
+def judge_priority(queue_type: str, version: tuple[int, ...]) -> Finding:
+    if queue_type == "classic":
+        return Finding("priority", "ok", "strict, in classic queues, which are not replicated")
+    if version >= (4, 3):
+        return Finding("priority", "ok", "strict, in quorum queues")
+    detail = "quorum queues ignore priority on this RabbitMQ"
+    if version >= (4, 0):
+        detail = "quorum queues have two bands on this RabbitMQ: 5 to 10 get two turns of three"
+    fix = "give urgent tasks a queue of their own, or upgrade to RabbitMQ 4.3"
+    return Finding("priority", "warning", detail, fix)
 
 
 def judge_server(server: ServerStatus) -> Iterator[Finding]:
@@ -147,6 +159,10 @@ def _judge_queue(queue: QueueStatus) -> Finding | None:
     if queue.paused:
         fix = f"when it should run again: `broker-sched queues resume {queue.name}`"
         return Finding("queues", "warning", f"{queue.name!r} is paused", fix)
+    if queue.depth == 0 and queue.counts.get("queued", 0) > queue.busy:
+        detail = f"{queue.name!r} is empty, yet {queue.counts['queued']:,} jobs show as queued"
+        fix = f"if it was purged: `broker-sched jobs resend --queue {queue.name}`"
+        return Finding("queues", "warning", detail, fix)
     if queue.workers:
         return None
     waiting = max(queue.depth or 0, queue.counts.get("queued", 0))

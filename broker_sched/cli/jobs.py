@@ -7,6 +7,7 @@ import click
 from broker_sched.cli import bulk, options
 
 _CANCEL = bulk.Change("jobs.cancel_many", "cancel", "Cancelled", "job", "unfinished job")
+_RESEND = bulk.Change("jobs.resend", "resend", "Resent", "job", "job that an empty queue lacks")
 _RETRY = bulk.Change("jobs.retry_many", "retry", "Retried", "job", "failed or cancelled job")
 
 
@@ -79,6 +80,17 @@ def retry(**arguments: Any) -> None:
     A filter takes cancelled jobs only with --state cancelled.
     """
     bulk.apply(_RETRY, **arguments)
+
+
+@jobs.command()
+@bulk.arguments
+@click.option("--force", is_flag=True, help="Also from queues that are not empty.")
+def resend(force: bool, **arguments: Any) -> None:
+    """Send again the jobs that show as queued, though their queue is empty.
+
+    That happens when a queue is purged. With --force, a job that the broker does have runs twice.
+    """
+    bulk.apply(_RESEND._replace(params={"force": force}), **arguments)
 
 
 @jobs.command()

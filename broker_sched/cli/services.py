@@ -1,10 +1,34 @@
 """`broker-sched worker`, `server` and `setup`."""
 
+import re
 import sys
 
 import click
 
 from broker_sched.cli import options
+
+
+def _megabytes(_: object, __: object, text: str | None) -> int | None:
+    if text is None:
+        return None
+    from pydantic import ByteSize, TypeAdapter
+
+    try:
+        size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)i$", "iB", text.strip()))
+    except ValueError:
+        size = ByteSize(0)
+    if size < 10**6:
+        raise click.BadParameter("give a size with its unit, like 500MB or 2GiB")
+    return size // 10**6
+
+
+def _address(_: object, __: object, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, _, port = text.strip().rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise click.BadParameter("give a port, like 8082 or 0.0.0.0:8082")
+    return host or "127.0.0.1", int(port)
 
 
 @click.command()
@@ -18,8 +42,25 @@ from broker_sched.cli import options
     default=60,
     help="Seconds that running jobs get after SIGTERM.",
 )
+@click.option("--max-jobs", type=click.IntRange(1), help="Replace a process after this many jobs.")
+@click.option(
+    "--max-memory", metavar="SIZE", callback=_megabytes, help="Replace one above this, like 500MB."
+)
+@click.option(
+    "--probes",
+    metavar="[HOST:]PORT",
+    callback=_address,
+    help="Answer /healthz and /readyz there. The default host is 127.0.0.1.",
+)
 def worker(
-    app: str | None, queues: list[str], concurrency: int, processes: int, grace: float
+    app: str | None,
+    queues: list[str],
+    concurrency: int,
+    processes: int,
+    grace: float,
+    max_jobs: int | None,
+    max_memory: int | None,
+    probes: tuple[str, int] | None,
 ) -> None:
     """Run the jobs of APP, given as module:attribute; with none, only HTTP jobs."""
     from broker_sched import logs
@@ -29,7 +70,10 @@ def worker(
 
     settings = load_settings()
     logs.configure(settings.log_level, settings.log_format)
-    if not supervise(WorkerOptions(app or BARE_APP, queues, concurrency, grace), processes):
+    each = WorkerOptions(
+        app or BARE_APP, queues, concurrency, grace, max_jobs=max_jobs, max_megabytes=max_memory
+    )
+    if not supervise(each, processes, probes):
         sys.exit(1)
 
 
@@ -57,14 +101,13 @@ def setup(app: str | None, queues: list[str]) -> None:
 
     from broker_sched.amqp.connection import Connection
     from broker_sched.amqp.link import Link
-    from broker_sched.amqp.topology import Names
     from broker_sched.amqp.wire import Wire
 
     loaded = options.configured(app)
     settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})
 
     async def declare(connection: Connection) -> None:
-        await connection.declare(Names(settings.namespace), queues)
+        await connection.declare(settings, queues)
 
     async def connect() -> None:
         link = Link(settings, "setup", lambda url: Wire.open(url, "setup", declare))

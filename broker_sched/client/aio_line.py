@@ -10,7 +10,7 @@ import aiormq
 from aio_pika.abc import AbstractChannel, AbstractConnection
 from yarl import URL
 
-from broker_sched.amqp import faults
+from broker_sched.amqp import faults, tls
 from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
@@ -38,16 +38,20 @@ class AioPikaLine:
 
     @classmethod
     async def connect(cls, url: str) -> "AioPikaLine":
-        parsed = URL(url)
+        secured = tls.read_url(url)
+        parsed = URL(secured.url).update_query({"auth": "external"} if secured.is_login else {})
         try:
             connection = await aio_pika.connect(
                 parsed.with_query({"heartbeat": HEARTBEAT, **parsed.query}),
                 timeout=OPEN_TIMEOUT,
+                ssl_context=secured.context,
                 client_properties={"connection_name": "broker-sched client"},
             )
         except _FAULTS as error:
             if "ACCESS_REFUSED" in str(error):
                 raise faults.login_refused(url) from None
+            if isinstance(error, aiormq.AuthenticationError):
+                raise faults.mechanism_refused(url) from None
             if "Connection.OpenOk" in str(error):  # aiormq drops the reason that came instead.
                 raise faults.vhost_refused(url) from None
             raise faults.unreachable(url, str(error) or type(error).__name__) from None

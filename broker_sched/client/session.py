@@ -166,7 +166,8 @@ class Session:
             async with self._declaring:
                 if self._declared != (line, queues := frozenset(self._queues)):
                     try:
-                        await line.declare(topology.core(self._names, sorted(queues), line.version))
+                        kind = self._settings.queue_type, line.version
+                        await line.declare(topology.core(self._names, sorted(queues), *kind))
                     except Lost as lost:
                         # A user who may only publish relies on what others have declared.
                         if lost.code != faults.ACCESS_REFUSED:

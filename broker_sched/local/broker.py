@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
@@ -34,13 +35,20 @@ wait
 
 
 class LocalBroker:
-    def __init__(self, folder: Path, version: str = DEFAULT_VERSION, config: str = "") -> None:
+    def __init__(
+        self,
+        folder: Path,
+        version: str = DEFAULT_VERSION,
+        config: str = "",
+        variables: Mapping[str, str] = {},
+    ) -> None:
         self.url = ""
         self._folder = folder
         self._home = folder / "rabbitmq"
         self._port = 0
         self._version = version
         self._config = config
+        self._variables = variables
         self._lock = filelock.FileLock(folder / BROKER_LOCK, timeout=1, thread_local=False)
         self._environment: dict[str, str] = {}
         self._keeper: subprocess.Popen[bytes] | None = None
@@ -135,6 +143,7 @@ class LocalBroker:
             "RABBITMQ_LOG_BASE": str(self._home / "log"),
             # It shares the machine with the workers, so its schedulers must not spin when idle.
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+            **self._variables,
         }
         return port
 

@@ -1,12 +1,14 @@
 """Namespaces that leave nothing behind on a broker."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Iterable
 
-from broker_sched.amqp import ladder, topology
 from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Exchange, Names, Queue
+from broker_sched.settings import Settings
 
 
 def new_namespace(prefix: str) -> str:
@@ -17,15 +19,17 @@ def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
     """Deletes its queues with all their messages."""
 
     async def remove() -> None:
-        connection, names = await Connection.open(url, "clean-up"), Names(namespace)
+        connection = await Connection.open(url, "clean-up")
         try:
             channel = await connection.channel()
-            core = topology.core(names, queues, connection.version)
-            for item in ladder.levels(names) + topology.fleet(names) + core:
+            settings = Settings.model_construct(namespace=namespace)
+            for item in reversed(connection.whole_topology(settings, queues)):
                 if isinstance(item, Queue):
                     await channel.call(channel.pika.queue_delete, item.name)
                 elif isinstance(item, Exchange):
                     await channel.call(channel.pika.exchange_delete, item.name)
+            with contextlib.suppress(Lost):  # It may still be a server's exclusive one.
+                await channel.call(channel.pika.queue_delete, Names(namespace).server)
         finally:
             await connection.close()
 

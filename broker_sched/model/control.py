@@ -122,6 +122,11 @@ class ChangeJobs(ChangeDead):
             super().__post_init__()
 
 
+class ResendJobs(ChangeDead):
+    force: bool = False
+    """Also from queues that are not empty. A job that the broker does have then runs twice."""
+
+
 class DeadGroup(msgspec.Struct):
     task: str | None
     error_type: str | None
@@ -261,6 +266,7 @@ OPERATIONS = {
     "jobs.cancel_many": Operation(ChangeJobs, Changed),
     "jobs.retry": Operation(PickJob, JobStatus),
     "jobs.retry_many": Operation(ChangeJobs, Changed),
+    "jobs.resend": Operation(ResendJobs, Changed),
     "jobs.move": Operation(MoveJob, JobStatus),
     "dead.list": Operation(ListDead, Page, reads_only=True),
     "dead.groups": Operation(Nothing, DeadGroups, reads_only=True),

@@ -16,13 +16,15 @@ class AnotherServer(ConfigError):
     """The namespace has its server."""
 
 
-async def claim(connection: Connection, names: Names, shared_store: int | None) -> None:
+async def claim(
+    connection: Connection, names: Names, queue_type: str, shared_store: int | None
+) -> None:
     """One queue is the lock: exclusive for SQLite, and for PostgreSQL shared by its servers."""
     options: dict[str, Any] = {"exclusive": True, "arguments": {"x-queue-type": "classic"}}
     if shared_store is not None:
         # The broker compares only arguments that it knows, so the store's number poses as one.
-        arguments = {"x-queue-type": "classic", "x-max-length": shared_store}
-        options = {"durable": True, "auto_delete": True, "arguments": arguments}
+        arguments = {"x-queue-type": queue_type, "x-max-length": shared_store}
+        options = {"durable": True, "arguments": arguments}
     for _ in range(_TRIES):  # The broker takes a moment to notice a killed server.
         channel = await connection.channel()
         try:
@@ -35,16 +37,23 @@ async def claim(connection: Connection, names: Names, shared_store: int | None) 
             if lost.code not in (
                 faults.RESOURCE_LOCKED,
                 faults.PRECONDITION_FAILED,
-                faults.NOT_FOUND,
             ):
                 raise faults.declaration_refused(lost) from None
-        # A restarted broker keeps the shared queue, though its consumers are gone.
-        channel = await connection.channel()
-        try:
-            await channel.call(channel.pika.queue_delete, names.server, if_unused=True)
-        except Lost:
+        if not await _remove_if_unused(connection, names.server):
             await asyncio.sleep(0.1)
     raise AnotherServer(
         f"another server is running in namespace {names.namespace!r}. Several must share one "
         "PostgreSQL database; otherwise stop it first. If its machine died, wait 30 s"
     )
+
+
+async def _remove_if_unused(connection: Connection, queue: str) -> bool:
+    """In two steps, because a quorum queue has no conditional delete."""
+    channel = await connection.channel()
+    try:
+        if (await channel.call(channel.pika.queue_declare, queue, passive=True)).consumer_count:
+            return False
+        await channel.call(channel.pika.queue_delete, queue)
+    except Lost:
+        return False
+    return True

@@ -172,10 +172,9 @@ class Server:
             self._peers.tell_ended(turn.ended)
 
     async def _declare(self, connection: Connection) -> None:
-        await connection.declare(self._names, self._queues)
+        await connection.declare(self._settings, self._queues)
 
     async def _claim(self, connection: Connection) -> None:
         await self._declare(connection)
-        await claim(
-            connection, self._names, self._database.number if self._database.is_shared else None
-        )
+        store = self._database.number if self._database.is_shared else None
+        await claim(connection, self._names, self._settings.queue_type, store)

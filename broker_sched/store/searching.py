@@ -57,14 +57,23 @@ def search(
     found = scan()
     if found.before is not None and len(found.seqs) < limit and (times := _times(wanted)):
         # Jobs are stored roughly in order of time, so most of the rest can be ruled out.
-        ends = sa.select(sa.func.min(jobs.c.seq + 0), sa.func.max(jobs.c.seq + 0)).where(*times)
-        first, last = connection.execute(ends).one()
-        if first is None or first >= found.before:
-            return Found(found.seqs, None)
-        if last < found.before:
-            span[:] = [jobs.c.seq.between(first, last)]
+        last = _last_seq(connection, times, found.before)
+        if last is None or found.seqs:
+            return Found(found.seqs, None if last is None else last + 1)
+        if last < found.before - 1:
+            span[:] = [jobs.c.seq <= last]
             return scan()
     return found
+
+
+def _last_seq(connection: sa.Connection, times: list[Condition], before: int) -> int | None:
+    """The highest below `before` in that time. A good first guess makes the walk a quick one."""
+    seq = jobs.c.seq + 0
+    older = sa.select(seq).where(*times, seq < before)
+    if (guess := connection.scalar(older.order_by(jobs.c.submitted_at.desc()).limit(1))) is None:
+        return None
+    better = sa.select(sa.func.max(seq)).where(*times, seq > guess, seq < before)
+    return int(connection.scalar(better) or guess)
 
 
 def matching(wanted: Filter, state: State | None, walked: str | None = "") -> list[Condition]:

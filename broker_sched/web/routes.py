@@ -30,6 +30,7 @@ ROUTES = [
     Route("POST", "/jobs/wait", "jobs.wait", "Wait for the end of any of several jobs"),
     Route("POST", "/jobs/cancel", "jobs.cancel_many", "Cancel the jobs that match a filter"),
     Route("POST", "/jobs/retry", "jobs.retry_many", "Retry the jobs that match a filter"),
+    Route("POST", "/jobs/resend", "jobs.resend", "Send again the jobs that a queue has lost"),
     Route("POST", "/jobs/{id}/cancel", "jobs.cancel", "Cancel a job"),
     Route("POST", "/jobs/{id}/retry", "jobs.retry", "Run a failed or cancelled job again"),
     Route("POST", "/jobs/{id}/move", "jobs.move", "Give a scheduled job another time"),

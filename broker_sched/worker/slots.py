@@ -24,6 +24,8 @@ class Slots:
         """`wake` is called, from any thread, when `collect` has something new."""
         self.size = size
         self.is_paused = False
+        self.starts = 0
+        self.most_starts: int | None = None
         self.reserves = False
         """Whether a freed slot stays reserved until `release`, so that its queue can compete."""
         self.newest_started = 0.0
@@ -107,6 +109,9 @@ class Slots:
         taken = len(self._running) + len(self._reserved)
         if not self._waiting or self.is_paused or taken >= self.size:
             return None
+        if self.starts == self.most_starts:
+            return None
+        self.starts += 1
         delivery = heapq.heappop(self._waiting)[2]
         delivery.started_at = time.time()
         if delivery.picked_at > self.newest_started:

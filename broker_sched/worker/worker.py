@@ -57,9 +57,9 @@ class Worker:
         self._names = Names(settings.namespace)
         self._queues = list(dict.fromkeys(queues)) or registry.queues()
         loop = asyncio.get_running_loop()
-        self._slots = Slots(concurrency, lambda: loop.call_soon_threadsafe(self._collect))
+        self.slots = Slots(concurrency, lambda: loop.call_soon_threadsafe(self._collect))
         info = WorkerInfo(self._name, concurrency, settings, locator)
-        self._runners = Runners(registry, info, self._slots)
+        self._runners = Runners(registry, info, self.slots)
         name = f"worker {self._name}"
         self._link = Link(
             settings, name, lambda url: Wire.open(url, name, self._declare), patient=True
@@ -67,7 +67,7 @@ class Worker:
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._settler = Settler(self._publisher, self._names.events, self._name, self._on_ack)
         self._heart = Heart(
-            *(self._publisher, self._names.workers, self._slots),
+            *(self._publisher, self._names.workers, self.slots),
             *(self._name, self._queues, list(registry.tasks)),
         )
         self._beating = Chores()
@@ -77,7 +77,7 @@ class Worker:
         self._pace = Pace()
         self._notices = Follower(self._names.notices, self._heed_notices)
         self._intake: Intake | None = None
-        self._is_draining = False
+        self._is_attached = self._is_draining = False
         self.acks = 0
         """How often it has acknowledged something."""
         self._nudge = asyncio.Event()
@@ -124,21 +124,21 @@ class Worker:
             if marks.suspect >= crashes.SOLITARY:
                 intake.run_alone(delivery)
             else:
-                self._slots.add(delivery)
+                self.slots.add(delivery)
 
     def _heed_notices(self) -> None:
-        for delivery in self._slots.waiting() + self._slots.running():
+        for delivery in self.slots.waiting() + self.slots.running():
             if not delivery.is_cancelled and self._notices.has_cancelled(delivery):
                 delivery.is_cancelled = True
                 delivery.runner.cancel(delivery)
-        for delivery in self._slots.withdraw(lambda waiting: waiting.is_cancelled):
+        for delivery in self.slots.withdraw(lambda waiting: waiting.is_cancelled):
             self._settle(delivery, CANCELLED, time.time())
         if self._intake is not None:
             self._intake.set_paused(self._notices.paused)
         self._nudge.set()
 
     def _collect(self) -> None:
-        finished = self._slots.collect()
+        finished = self.slots.collect()
         seconds, size = 0.0, 0
         for delivery, outcome, finished_at in finished:
             seconds += finished_at - (delivery.started_at or finished_at)
@@ -174,7 +174,7 @@ class Worker:
         """Once a tick, so that a job which ends sooner needs one event and not two."""
         if self._settler.is_backed_up:
             return  # Progress must not pile up while the broker is away or blocks.
-        for delivery in self._slots.running():
+        for delivery in self.slots.running():
             is_news = not delivery.updates or delivery.progress is not delivery.reported
             # A job with no id would get another one after a crash, and leave this row running.
             if is_news and not delivery.is_anonymous:
@@ -195,7 +195,7 @@ class Worker:
             log.warning("no task names queue %r%s", queue, nearest(queue, known))
         log.info(
             "worker %s is ready: %d tasks, %d slots, queues %s",
-            *(self._name, len(self._registry.tasks), self._slots.size, ", ".join(self._queues)),
+            *(self._name, len(self._registry.tasks), self.slots.size, ", ".join(self._queues)),
         )
 
     async def work(self) -> None:
@@ -204,7 +204,7 @@ class Worker:
             wire = await self._link.get()
             channel = wire.channel
             intake = self._intake = Intake(
-                *(channel, self._queues, self._names.queue, self._slots, self._pace),
+                *(channel, self._queues, self._names.queue, self.slots, self._pace),
                 *(self._admit, self._hand_back),
             )
             intake.is_draining = self._is_draining
@@ -216,16 +216,24 @@ class Worker:
                     stream.check_open()
                     self._nudge.clear()
                     await intake.adjust()
+                    self._is_attached = True
                     self._report_running()
                     self._redeliveries.forget_old()
                     await wait_for(self._nudge, _TICK)
             except Lost as lost:
+                self._is_attached = False
                 if lost.code == faults.ACCESS_REFUSED:
                     raise faults.permission_refused(lost) from None
+                if lost.code == faults.NOT_FOUND:  # Its user may not be allowed to declare it.
+                    await asyncio.sleep(1)
                 log.warning("worker %s lost the broker: %s", self._name, lost)
             await self._link.close()
-            self._slots.withdraw()  # The broker has taken them back.
+            self.slots.withdraw()  # The broker has taken them back.
             self._redeliveries.connection_lost(list(intake.acks.unsettled.values()))
+
+    @property
+    def is_consuming(self) -> bool:
+        return self._is_attached and not self._is_draining
 
     async def until_idle(self) -> None:
         """Returns once the queues are empty and no job is under way."""
@@ -237,17 +245,18 @@ class Worker:
             return self._intake is not None and not await self._intake.has_backlog()
         return False
 
-    async def drain(self, grace: float, hurry: asyncio.Event) -> None:
+    async def drain(self, grace: float | None, hurry: asyncio.Event) -> None:
         """Lets running jobs finish and hands back the rest. `work` must still be running."""
-        self._is_draining = self._slots.is_paused = True
+        self._is_draining = self.slots.is_paused = True
         self._heart.drain()
         if self._intake is not None:
             self._intake.is_draining = True
         self._nudge.set()
-        if running := len(self._slots.running()):
-            log.info("draining for up to %g s; jobs running: %d", grace, running)
+        if running := len(self.slots.running()):
+            limit = "" if grace is None else f" for up to {grace:g} s"
+            log.info("draining%s; jobs running: %d", limit, running)
         await first_of(self._until_none_runs(), wait_for(hurry, grace))
-        abandoned = self._slots.abandon()
+        abandoned = self.slots.abandon()
         self._collect()
         if abandoned:
             log.warning("unfinished jobs handed back, with no retry spent: %d", len(abandoned))
@@ -260,8 +269,8 @@ class Worker:
             log.warning("the broker did not confirm the last outcomes; those jobs will run again")
 
     async def close(self) -> None:
-        self._slots.withdraw()
-        self._slots.abandon()
+        self.slots.withdraw()
+        self.slots.abandon()
         await self._settler.finish(0)
         await self._beating.cancel()
         await self._heart.stop()
@@ -270,7 +279,7 @@ class Worker:
         await self._runners.stop()
 
     async def _until_none_runs(self) -> None:
-        while self._slots.running():
+        while self.slots.running():
             await asyncio.sleep(_TICK / 5)
 
     async def _until_let_go(self) -> None:
@@ -279,4 +288,4 @@ class Worker:
 
     async def _declare(self, connection: Connection) -> None:
         queues = {*self._queues, *self._registry.queues()}
-        await connection.declare(self._names, sorted(queues))
+        await connection.declare(self._settings, sorted(queues), if_allowed=True)

@@ -209,6 +209,17 @@ def tick():
     note("start", current_job().tick.timestamp())
 
 
+@app.task(name="fail.when", retry=QUICKLY)
+def fail_when(label):
+    gated(label)
+    return fail(label, 1)
+
+
+@app.task(name="hoard")
+def hoard(megabytes):
+    resources["hoard"] = b"x" * megabytes * 10**6
+
+
 @app.task(name="identity")
 def identity(value):
     return value

@@ -18,11 +18,14 @@ import pytest
 
 from broker_sched import App, Client
 from broker_sched.amqp.topology import Names
+from broker_sched.local.install import DEFAULT_VERSION
 from broker_sched.local.scratch import new_namespace, remove_namespace
 from broker_sched.model.states import FINAL_STATES
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "broker_sched"]
+RABBITMQ = os.environ.get("RABBITMQ") or DEFAULT_VERSION
+QUEUE_TYPE = os.environ.get("QUEUE_TYPE") or "classic"
 QUEUES = ["default", "other", "later", "mail"]
 
 
@@ -113,6 +116,7 @@ class Lab(contextlib.ExitStack):
             "namespace": self.namespace,
             "database_url": f"sqlite:///{self.database}",
             "http_port": "off",
+            "queue_type": QUEUE_TYPE,
         }
         self.variables = {}
         self._ledger = folder / "ledger"

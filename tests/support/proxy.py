@@ -40,9 +40,9 @@ class Proxy:
         with self._lock:
             self._frozen |= self._peers.keys()
 
-    def cut(self):
+    def cut(self, only_frozen=False):
         with self._lock:
-            for end in list(self._peers):
+            for end in list(self._frozen if only_frozen else self._peers):
                 self._drop(end)
 
     def _serve(self):
@@ -58,7 +58,12 @@ class Proxy:
         if self.is_down:
             self._listener.accept()[0].close()
             return
-        near, far = self._listener.accept()[0], socket.create_connection(self._target)
+        near = self._listener.accept()[0]
+        try:
+            far = socket.create_connection(self._target)
+        except OSError:
+            near.close()
+            return
         for end in (near, far):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._peers |= {near: far, far: near}
@@ -75,6 +80,7 @@ class Proxy:
     def _drop(self, end):
         if peer := self._peers.pop(end, None):
             del self._peers[peer]
+            self._frozen -= {end, peer}
             end.close()
             peer.close()
 

@@ -20,6 +20,7 @@ from broker_sched.model.control import (
     MoveJob,
     Page,
     PickJob,
+    ResendJobs,
     SubmitJobs,
     Submitted,
     WaitForJobs,
@@ -28,7 +29,7 @@ from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.job import Job
 from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus
-from broker_sched.server.operations import bulk
+from broker_sched.server.operations import bulk, resending
 from broker_sched.server.operations.context import CALLER, Context, log_change
 from broker_sched.store import changing, reading, runs, searching, timing
 from broker_sched.store.database import StoreUnavailable
@@ -129,6 +130,10 @@ async def retry_many(context: Context, params: ChangeJobs) -> Changed:
         raise RequestFailed("only failed or cancelled jobs can be retried - at `$.state`")
     states = changing.RETRYABLE if params.ids else [State.FAILED]
     return await bulk.apply(context, bulk.RETRY, params, [params.state] if params.state else states)
+
+
+async def resend(context: Context, params: ResendJobs) -> Changed:
+    return await resending.resend(context, params)
 
 
 async def move(context: Context, params: MoveJob) -> JobStatus:

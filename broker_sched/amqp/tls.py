@@ -1,0 +1,48 @@
+"""The TLS options of a broker URL, spelt as in RabbitMQ's own URI query parameters."""
+
+import ssl
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from broker_sched.model.errors import ConfigError
+
+_OPTIONS = ("cacertfile", "certfile", "keyfile", "auth_mechanism")
+
+
+class Secured(NamedTuple):
+    url: str
+    """Without those options."""
+    context: ssl.SSLContext | None
+    is_login: bool
+    """Whether the client certificate stands for the user name and password."""
+
+
+def read_url(url: str) -> Secured:
+    """Reads the files anew each time, so that a renewed certificate needs no restart."""
+    parts = urlsplit(url)
+    rest = dict(parse_qsl(parts.query))
+    given = {name: rest.pop(name) for name in _OPTIONS if name in rest}
+    mechanism = given.pop("auth_mechanism", "plain").lower()
+    if mechanism not in ("plain", "external"):
+        raise ConfigError("BROKER_SCHED_URL: auth_mechanism must be plain or external")
+    if "certfile" not in given and (mechanism == "external" or "keyfile" in given):
+        raise ConfigError("BROKER_SCHED_URL: keyfile and auth_mechanism=external need a certfile")
+    if given and parts.scheme != "amqps":
+        raise ConfigError(f"BROKER_SCHED_URL has {min(given)}, so it must begin with amqps://")
+    context = _context(given) if parts.scheme == "amqps" else None
+    return Secured(parts._replace(query=urlencode(rest)).geturl(), context, mechanism == "external")
+
+
+def _context(files: dict[str, str]) -> ssl.SSLContext:
+    tried = "cacertfile"
+    try:
+        context = ssl.create_default_context(cafile=files.get("cacertfile"))
+        if "certfile" in files:
+            tried = "certfile or keyfile"
+            # With no password, OpenSSL would ask the terminal for that of an encrypted key.
+            context.load_cert_chain(files["certfile"], files.get("keyfile"), password=lambda: "")
+    except OSError as error:
+        raise ConfigError(
+            f"BROKER_SCHED_URL: its {tried} cannot be read as unencrypted PEM ({error.strerror})"
+        ) from None
+    return context
