@@ -1,0 +1,133 @@
+"""Holds the store against the ledger, after a run."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from tests.faults.load import PARENTS
+
+# A job notes its start a moment after its slot began.
+_LEDGER_DELAY = 0.05
+
+
+@dataclass
+class Execution:
+    job: str
+    task: str
+    attempt: int
+    label: object
+    start: float
+    end: float = math.inf
+
+
+@dataclass
+class Verdict:
+    figures: Counter = field(default_factory=Counter)
+    breaches: dict = field(default_factory=lambda: defaultdict(list))
+
+    def breach(self, what, examples):
+        if examples := list(examples):
+            self.breaches[what] += examples
+
+
+def read_ledger(path):
+    executions = {}
+    for key, *which, at in map(json.loads, path.read_text().splitlines()):
+        if (key, which[0]) in executions:
+            executions[key, which[0]].end = at
+        else:
+            executions[key, which[0]] = Execution(*which, at)
+    return sorted(executions.values(), key=lambda execution: execution.start)
+
+
+def check(load, executions, rows, runs, windows):
+    """`rows` and `runs` are the store's jobs and run states by id. A window is a fault's span."""
+    verdict, by_job = Verdict(), defaultdict(list)
+    for execution in executions:
+        by_job[execution.job].append(execution)
+    verdict.figures.update(
+        {"confirmed jobs": len(load.jobs), "confirmed runs": len(load.runs)}
+        | {"unconfirmed submits": load.unconfirmed, "executions": len(executions)}
+    )
+
+    def is_near_a_fault(start, end):
+        return any(start <= until and since <= end for since, until in windows)
+
+    _jobs(verdict, load, by_job, rows)
+    _runs(verdict, load, executions, runs)
+    _ticks(verdict, load, executions, rows)
+    doubled = _duplicates(verdict, by_job, is_near_a_fault)
+    _limits(verdict, executions, doubled, is_near_a_fault)
+    return verdict
+
+
+def _jobs(verdict, load, by_job, rows):
+    for job_id, (job, submitted) in load.jobs.items():
+        row, ran = rows.get(job_id), by_job.get(job_id)
+        if not (row and ran and row.state in ("succeeded", "failed")):
+            verdict.breach("lost", [(job_id, job["task"], row and row.state)])
+            continue
+        failures = job["args"][0] if job["task"] == "flaky" else 0
+        right = ("failed", 3, None) if failures == 3 else ("succeeded", failures + 1, job_id)
+        if (row.state, row.attempt, json.loads(row.result or "null")) != right:
+            verdict.breach("wrong outcome", [(job_id, row.state, row.attempt, row.reason)])
+        if ran[0].start < submitted + job.get("delay", 0):
+            verdict.breach("started early", [job_id])
+    verdict.breach("ran, but not in the store", by_job.keys() - rows.keys())
+    for row in rows.values():
+        has_ended = any(
+            e.attempt == row.attempt and e.end < math.inf for e in by_job.get(row.id, ())
+        )
+        if row.state in ("succeeded", "failed") and not (has_ended or row.is_fan_out):
+            verdict.breach("final in the store, but it never ended", [row.id])
+
+
+def _runs(verdict, load, executions, runs):
+    verdict.breach("run not succeeded", (run for run in load.runs if runs.get(run) != "succeeded"))
+    starts, ends = {}, defaultdict(lambda: math.inf)
+    for execution in executions:
+        if execution.task == "step":
+            starts.setdefault(step := tuple(execution.label), execution.start)
+            ends[step] = min(ends[step], execution.end)
+    for (run, name), start in starts.items():
+        if any(ends[run, parent] > start for parent in PARENTS[name]):
+            verdict.breach("started before a parent ended", [(run, name)])
+    steps = ((run, name) for run in load.runs for name in PARENTS)
+    verdict.breach("step never ran", (step for step in steps if step not in starts))
+
+
+def _ticks(verdict, load, executions, rows):
+    ran = Counter(tick for tick, _ in {(e.label, e.job) for e in executions if e.task == "tick"})
+    stored = Counter(row.tick for row in rows.values() if row.task == "tick")
+    due = {*range(math.ceil(load.began), int(load.ended) - 1), *stored}
+    verdict.figures["ticks"] = len(due)
+    verdict.breach("tick without exactly one job", (t for t in due if not ran[t] == stored[t] == 1))
+
+
+def _duplicates(verdict, by_job, is_near_a_fault):
+    doubled = set()
+    for job, ran in by_job.items():
+        extra = len(ran) - len({execution.attempt for execution in ran})
+        verdict.figures["duplicate executions"] += extra
+        if extra:
+            doubled.add(job)
+            if not is_near_a_fault(ran[0].start, ran[-1].start):
+                verdict.breach("duplicate with no fault", [job])
+    return doubled
+
+
+def _limits(verdict, executions, doubled, is_near_a_fault):
+    def judge(task, most, until):
+        holders = []
+        for execution in (each for each in executions if each.task == task):
+            holders = [execution, *(each for each in holders if until(each) > execution.start)]
+            if len(holders) > most:
+                verdict.figures["overshot limits"] += 1
+                is_near = is_near_a_fault(holders[-1].start, execution.start)
+                if not is_near and not any(each.job in doubled for each in holders):
+                    verdict.breach("limit overshot with no fault", [execution.job])
+
+    verdict.figures["overshot limits"] = 0
+    judge("two.at.once", 2, lambda each: each.end if each.end < math.inf else each.start)
+    judge("twenty.a.second", 20, lambda each: each.start + 1 - _LEDGER_DELAY)

@@ -1,0 +1,95 @@
+"""The faults. Each does its harm, lets it last a while, and undoes it."""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+
+# The longest outlasts the heartbeat, the outbox's leases and the database's idle limit.
+_SECONDS = (0.5, 2, 4, 12)
+
+
+def kill_worker(world, random):
+    """Its process alone, or with its supervisor."""
+    worker = random.choice(world.workers)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(random.choice([worker.popen.pid, *worker.descendants()[:1]]), signal.SIGKILL)
+
+
+def kill_server(world, random):
+    random.choice(world.servers).stop(signal.SIGKILL)
+
+
+def freeze_worker(world, random):
+    with random.choice(world.workers).frozen():
+        time.sleep(random.choice(_SECONDS))
+
+
+def freeze_server(world, random):
+    with random.choice(world.servers).frozen():
+        time.sleep(random.choice(_SECONDS))
+
+
+def kill_broker(world, random):
+    """The only node, or one of three."""
+    (node := random.choice(world.nodes)).kill()
+    if world.nodes[1:]:
+        world.until_recovered()  # The work must go on without it.
+    node.start()
+
+
+def memory_alarm(world, random):
+    (node := random.choice(world.nodes)).rabbitmqctl("set_vm_memory_high_watermark", "0.00001")
+    time.sleep(random.choice(_SECONDS))
+    node.rabbitmqctl("set_vm_memory_high_watermark", "0.6")
+
+
+def cut_connections(world, random):
+    random.choice(world.proxies).cut()
+
+
+def freeze_connections(world, random):
+    (proxy := random.choice(world.proxies)).freeze()
+    time.sleep(max(_SECONDS))
+    proxy.cut(only_frozen=True)
+
+
+def restart_postgres(world, random):
+    world.postgres.stop()
+    time.sleep(random.choice(_SECONDS))
+    world.postgres.start()
+
+
+def fill_disk(world, random):
+    """With no disk of its own, a limit on the size of its files makes the server's writes fail."""
+    with _full(world.disk) if world.disk else _unable_to_write(world.servers[0].popen.pid):
+        time.sleep(random.choice(_SECONDS[2:]))
+
+
+@contextlib.contextmanager
+def _full(disk):
+    with contextlib.suppress(OSError), (disk / "ballast").open("wb", buffering=0) as ballast:
+        while True:
+            ballast.write(bytes(1 << 20))
+    yield
+    (disk / "ballast").unlink()
+
+
+@contextlib.contextmanager
+def _unable_to_write(pid):
+    before = resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    yield
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
+
+
+def in_turn(world, random, count):
+    """Every kind comes once before any comes again."""
+    kinds = [kill_worker, kill_server, freeze_worker, freeze_server, kill_broker, memory_alarm]
+    kinds += [
+        cut_connections,
+        freeze_connections,
+        restart_postgres if world.postgres else fill_disk,
+    ]
+    rounds = [random.sample(kinds, len(kinds)) for _ in range(0, count, len(kinds))]
+    return [kind for each in rounds for kind in each][:count]

@@ -1,0 +1,83 @@
+"""Submits a mix of jobs at a steady rate, and remembers which the scheduler confirmed."""
+
+import contextlib
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+from broker_sched import BrokerSchedError, SubmitUnconfirmed
+
+PARENTS = {
+    "first": [],
+    "side": ["first"],
+    **{f"item{n}": ["first"] for n in range(3)},
+    "join": ["side", "item0", "item1", "item2"],
+}
+_BATCHES_A_SECOND = 10
+
+
+class Load:
+    def __init__(self, lab, seed, rate):
+        self.jobs = {}
+        """By id: the job, and the time before its submit."""
+        self.runs = []
+        self.unconfirmed = 0
+        self._lab, self._random, self._rate = lab, Random(seed), rate
+        self._stop = threading.Event()
+
+    @contextlib.contextmanager
+    def running(self):
+        ticks = {"cron": "* * * * * *", "misfire": "catch_up", "max_catch_up": 1000}
+        self._lab.client.request("schedules.put", {"name": "tick", "job": {"task": "tick"}} | ticks)
+        self.began = time.time()
+        with ThreadPoolExecutor(2) as pool:
+            submitters = [pool.submit(f, self._lab.new_client()) for f in (self._jobs, self._runs)]
+            try:
+                yield self
+            finally:
+                self._stop.set()
+            for submitter in submitters:
+                submitter.result()
+        self.ended = time.time()
+        self._lab.client.request("schedules.pause", {"name": "tick"})
+
+    def _jobs(self, client):
+        numbers = itertools.count()
+        while not self._stop.wait(1 / _BATCHES_A_SECOND):
+            batch = [self._job(next(numbers)) for _ in range(self._rate // _BATCHES_A_SECOND)]
+            before, unsure = time.time(), set()
+            try:
+                client.submit_many(batch)
+            except BrokerSchedError as error:
+                is_known = isinstance(error, SubmitUnconfirmed)
+                unsure = set(error.ids if is_known else [job["id"] for job in batch])
+            self.unconfirmed += len(unsure)
+            self.jobs |= {job["id"]: (job, before) for job in batch if job["id"] not in unsure}
+
+    def _job(self, number):
+        random = self._random
+        shapes = [
+            (50, {"task": "plain", "args": [random.choice([0, 0, 0.02])]}),
+            (20, {"task": "plain.async", "args": [random.choice([0, 0, 0.2])]}),
+            (10, {"task": "flaky", "args": [random.randint(1, 3)]}),
+            (14, {"task": "plain", "delay": round(random.uniform(0.1, 5), 3)}),
+            (3, {"task": "two.at.once", "args": [0.02]}),
+            (3, {"task": "twenty.a.second"}),
+        ]
+        (_, job), *_ = random.choices(shapes, [weight for weight, _ in shapes])
+        return job | {"id": f"job-{number}", "priority": random.randint(1, 10)}
+
+    def _runs(self, client):
+        for run in map("run-{}".format, itertools.count()):
+            if self._stop.wait(0.5):
+                return
+            steps = {name: {"after": PARENTS.get(name)} for name in ("first", "side")}
+            steps["item"] = {"after": ["first"], "for_each": [0, 1, 2]}
+            steps["join"] = {"after": ["side"], "args": [{"$result": "item"}]}
+            for name, step in steps.items():
+                step.update(task="step", kwargs={"run": run, "name": name})
+            with contextlib.suppress(BrokerSchedError):
+                client.submit_run({"name": "diamond", "steps": steps}, id=run)
+                self.runs.append(run)

@@ -1,0 +1,73 @@
+"""One run: load, faults, a wait for the end, and the verdict."""
+
+import time
+from random import Random
+
+import sqlalchemy as sa
+
+from broker_sched.model.retry import LADDER_LEVELS
+from tests.faults import checker
+from tests.faults.load import Load
+from tests.support.lab import until
+
+_UNFINISHED = """SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM slots) + count(*)
+    FROM jobs WHERE state IN ('scheduled', 'waiting', 'queued', 'running', 'retrying')"""
+_JOBS = """SELECT id, task, state, attempt, reason, result, tick,
+    step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
+
+
+def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
+    """The load lasts until the faults are over and at least `jobs` are confirmed."""
+    lab, random, windows = world.lab, Random(seed), []
+    world.until_recovered()
+    with Load(lab, seed, rate).running() as load:
+        for harm in harms:
+            time.sleep(random.uniform(2, 5))  # Also lets a node write down its new queues.
+            began = time.time()
+            harm(world, random)
+            world.until_recovered()
+            windows.append((began, time.time()))
+            print(
+                f"{harm.__name__}: {time.time() - began:.1f} s; {len(load.jobs):,} jobs", flush=True
+            )
+        until(lambda: len(load.jobs) >= jobs, 60 + 5 * jobs / rate)
+    engine = sa.create_engine(
+        lab.settings["database_url"].replace("postgresql:", "postgresql+psycopg:"),
+        isolation_level="AUTOCOMMIT",
+        poolclass=sa.NullPool,
+    )
+    with engine.connect() as store:
+        left = _until_finished(world, store, patience)
+        for process in world.workers + world.servers:
+            process.stop()
+        rows = {row.id: row for row in store.execute(sa.text(_JOBS))}
+        runs = dict(store.execute(sa.text("SELECT id, state FROM runs")).all())
+    executions = checker.read_ledger(lab.folder / "executions")
+    verdict = checker.check(load, executions, rows, runs, windows)
+    verdict.breach("unfinished rows in the store", [left] if left else [])
+    verdict.breach("stuck in a queue", _held(lab).items())
+    verdict.figures["faults"] = len(windows)
+    verdict.figures["seconds"] = round(load.ended - load.began)
+    verdict.figures["seconds in a fault"] = round(sum(end - start for start, end in windows))
+    return verdict
+
+
+def _until_finished(world, store, patience):
+    """Returns how many rows were left when it gave up for lack of progress."""
+    least, deadline = float("inf"), 0
+    while True:
+        world.revive()
+        left = store.scalar(sa.text(_UNFINISHED))
+        if (total := left + sum(_held(world.lab).values())) < least:
+            least, deadline = total, time.time() + patience
+        if not total or time.time() > deadline:
+            return left
+        time.sleep(0.5)
+
+
+def _held(lab):
+    """Asked of the first node, once the faults are over."""
+    names = lab.names
+    queues = [names.queue("default"), names.tracker, names.dead, names.aside]
+    queues += map(names.retry, range(LADDER_LEVELS))
+    return {queue: depth for queue in queues if (depth := lab.depth(queue))}

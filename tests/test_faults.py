@@ -1,0 +1,86 @@
+"""Short runs of the fault suite. `make faults` is the long one."""
+
+import math
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.faults import checker, harms, trial
+from tests.faults.checker import Execution
+from tests.faults.world import World
+from tests.support.cluster import cluster
+from tests.support.lab import RABBITMQ, Lab
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def on_the_shared_broker(lab):
+    return World(lab, [SimpleNamespace(url=lab.url)])
+
+
+def test_with_no_fault_nothing_runs_twice_and_no_limit_is_overshot(lab):
+    verdict = trial.run(on_the_shared_broker(lab), [], jobs=1000)
+    assert not verdict.breaches
+    assert verdict.figures["duplicate executions"] == verdict.figures["overshot limits"] == 0
+
+
+def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
+    chosen = [harms.kill_worker, harms.fill_disk, harms.kill_server, harms.kill_broker]
+    with private_broker() as node, Lab(node.url, tmp_path) as lab:
+        assert not trial.run(World(lab, [node]), chosen, jobs=1000, rate=50).breaches
+
+
+def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
+    chosen = [harms.kill_broker, harms.restart_postgres, harms.cut_connections]
+    with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
+        assert not trial.run(World(lab, nodes, postgres), chosen, jobs=500, rate=30).breaches
+
+
+def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
+    def kill_busy_workers(world, random):
+        while True:
+            for worker in world.workers:
+                worker.stop(signal.SIGKILL)
+            world.until_recovered()
+            cut_short = checker.read_ledger(lab.folder / "executions")
+            if any(
+                e.end == math.inf and e.job.startswith("job-") and e.start < time.time() - 1
+                for e in cut_short
+            ):
+                return
+
+    lab.variables["ACKNOWLEDGE_EARLY"] = "1"
+    verdict = trial.run(on_the_shared_broker(lab), [kill_busy_workers], jobs=200, patience=5)
+    assert verdict.breaches["lost"]
+
+
+def test_the_checker_sees_each_kind_of_breach():
+    def row(job_id, state="succeeded", task="plain"):
+        values = {"attempt": 1, "result": f'"{job_id}"', "reason": None, "is_fan_out": False}
+        return SimpleNamespace(id=job_id, state=state, task=task, **values)
+
+    jobs = {name: ({"task": "plain", "delay": 1}, 0) for name in ("early", "twice", "wrong")}
+    load = SimpleNamespace(jobs=jobs, runs=["r"], unconfirmed=0, began=0, ended=3)
+    executions = [
+        Execution("early", "plain", 1, None, 0.5, 1),
+        *(Execution("twice", "plain", 1, None, start, 9) for start in (2, 3)),
+        Execution("wrong", "plain", 1, None, 2, 3),
+        Execution("s", "step", 1, ["r", "side"], 2, 3),
+        *(Execution(f"l{n}", "two.at.once", 1, None, 4, 5) for n in range(3)),
+    ]
+    rows = [row("early"), row("twice"), row("wrong", "failed"), row("ghost")]
+    verdict = checker.check(load, executions, {r.id: r for r in rows}, {}, [(20, 30)])
+    assert verdict.breaches.keys() == {
+        "started early",
+        "wrong outcome",
+        "ran, but not in the store",
+        "final in the store, but it never ended",
+        "run not succeeded",
+        "started before a parent ended",
+        "step never ran",
+        "tick without exactly one job",
+        "duplicate with no fault",
+        "limit overshot with no fault",
+    }
