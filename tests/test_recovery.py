@@ -1,11 +1,19 @@
 """Lost connections. The tests that kill or reconfigure a broker have one of their own."""
 
+import asyncio
+import fcntl
+import select
 import signal
+import socket
+import termios
 
 import pika.exceptions
 import pytest
+import uvloop
 
 from broker_sched import BrokerBlocked, ConfigError
+from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.faults import Lost
 from tests.support.clients import either_client
 from tests.support.lab import Lab, until
 from tests.support.proxy import Proxy
@@ -71,6 +79,32 @@ def test_nothing_is_lost_while_connections_are_cut_under_load(lab):
     server.stop(signal.SIGKILL)
     lab.server()
     assert [job.result(60) for job in jobs] == list(range(3000))
+
+
+def test_a_reset_behind_much_unread_data_is_a_lost_connection(lab):
+    proxy, queue = lab.enter_context(Proxy(lab.url)), lab.names.queue("default")
+    proxy.resets = True
+    lab.client.submit_many([{"task": "echo", "args": ["x" * 1000]}] * 1000)
+
+    async def wake_up_to_it():
+        connection = await Connection.open(proxy.url, "test")
+        channel, stream = await connection.channel(), connection._pika._transport._sock
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        connection._pika._transport._MAX_CONSUME_BYTES = 10_000  # Less than any socket holds.
+        await channel.consume(queue, lambda *_: None, 0)
+        until(
+            lambda: int.from_bytes(fcntl.ioctl(stream, termios.FIONREAD, bytes(4)), "little") > 3e4
+        )
+        proxy.cut()
+        (errors := select.poll()).register(stream, select.POLLERR)
+        assert errors.poll(30_000)
+        with pytest.raises(Lost):  # noqa: PT012
+            while True:
+                await asyncio.sleep(0.01)
+                await channel.ready_count(queue)
+        await connection.close()
+
+    uvloop.run(wake_up_to_it())
 
 
 def test_a_worker_declares_its_deleted_queue_again(lab):

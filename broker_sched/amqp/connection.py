@@ -12,6 +12,7 @@ from pika.adapters.asyncio_connection import AsyncioConnection
 
 from broker_sched.amqp import faults, ladder, tls, topology
 from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.framing import QuickConnection
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
@@ -25,6 +26,15 @@ CLOSE_TIMEOUT = 2
 OnMessage = Callable[[Any, Any, pika.BasicProperties, bytes], None]
 
 
+class _PikaConnection(QuickConnection):
+    def _adapter_emit_data(self, data: bytes) -> None:
+        try:
+            super()._adapter_emit_data(data)
+        except RuntimeError:
+            # uvloop stops watching a socket that was reset, also before pika has read up to there.
+            self._terminate_stream(exceptions.StreamLostError("the connection was reset"))
+
+
 class Connection:
     """One connection. Whatever uses it ends with it, and recovery opens another."""
 
@@ -33,7 +43,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
         self.closed: asyncio.Future[Lost] = self._loop.create_future()
-        self._pika = AsyncioConnection(
+        self._pika = _PikaConnection(
             _parameters(url, name),
             on_open_callback=lambda _: settle(self._opened, None),
             on_open_error_callback=self._on_closed,
@@ -65,9 +75,9 @@ class Connection:
         return await Channel(self._pika).opened()
 
     def whole_topology(self, settings: Settings, queues: Iterable[str]) -> list[Declaration]:
-        names, kind = Names(settings.namespace), (settings.queue_type, self.version)
-        core = topology.core(names, queues, *kind)
-        return core + topology.fleet(names, *kind) + ladder.levels(names)
+        names = Names(settings.namespace)
+        core = topology.core(names, queues, settings.queue_type, self.version)
+        return core + topology.fleet(names, settings.queue_type) + ladder.levels(names)
 
     async def declare(
         self, settings: Settings, queues: Iterable[str], *, if_allowed: bool = False

@@ -65,11 +65,12 @@ class Names:
         return f"{self.namespace}.retry.{level}"
 
 
-def _plain(queue_type: str, version: tuple[int, ...]) -> dict[str, Any]:
+def _plain(queue_type: str) -> dict[str, Any]:
     arguments: dict[str, Any] = {"x-queue-type": queue_type}
-    if queue_type == "quorum" and version >= (4, 0):
-        # Its default of 20 would delete the neighbours of a job that crashes workers.
-        arguments["x-delivery-limit"] = -1
+    if queue_type == "quorum":
+        # The default of 20 would delete the neighbours of a job that crashes workers. Not -1,
+        # which 3.13 lacks: arguments must stay the same when the broker is upgraded.
+        arguments["x-delivery-limit"] = 10**9
     return arguments
 
 
@@ -77,7 +78,7 @@ def core(
     names: Names, queues: Iterable[str], queue_type: str, version: tuple[int, ...]
 ) -> list[Declaration]:
     """What a publisher needs. Jobs can enter only once their way is complete."""
-    plain = _plain(queue_type, version)
+    plain = _plain(queue_type)
     lossless = plain | (LOSSLESS_DEAD_LETTERING if queue_type == "quorum" else {})
     recorded = lossless | {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
     work = lossless | {"x-dead-letter-exchange": names.dead}
@@ -114,7 +115,7 @@ def core(
     ]
 
 
-def fleet(names: Names, queue_type: str, version: tuple[int, ...]) -> list[Declaration]:
+def fleet(names: Names, queue_type: str) -> list[Declaration]:
     """What only workers and servers need, beside the retry ladder."""
     stream = {
         "x-queue-type": "stream",
@@ -127,9 +128,7 @@ def fleet(names: Names, queue_type: str, version: tuple[int, ...]) -> list[Decla
         Binding(names.notices, names.notices),
         Exchange(names.peers, "fanout"),
         # Not the tracker's queue, whose backlog would make every worker look lost.
-        Queue(
-            names.workers, _plain(queue_type, version) | {"x-message-ttl": HEARTBEAT_SECONDS * 1000}
-        ),
+        Queue(names.workers, _plain(queue_type) | {"x-message-ttl": HEARTBEAT_SECONDS * 1000}),
         Exchange(names.workers, "fanout"),
         Binding(names.workers, names.workers),
     ]

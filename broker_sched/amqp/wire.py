@@ -9,6 +9,7 @@ from pika.spec import Basic
 
 from broker_sched.amqp.connection import Channel, Connection, settle
 from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.framing import Writer
 from broker_sched.model.message import Message
 
 Prepare = Callable[[Connection], Awaitable[None]]
@@ -63,6 +64,7 @@ class PublishingWire(Wire):
 
     async def _start(self) -> None:
         self._pending: dict[int, tuple[_Flight, int]] = {}
+        self._writer = Writer(self.channel.pika)
         self._last_tag = 0
         self._answered_to = 0
         self.channel.pika.add_on_return_callback(self._on_return)
@@ -73,8 +75,8 @@ class PublishingWire(Wire):
         """Returns when the broker has answered for every message, with a yes or a no."""
         self.channel.check_open()
         flight = _Flight(batch)
-        for index, message in batch.unconfirmed.items():
-            send(self.channel, message)
+        self._writer.send(batch.unconfirmed.values())
+        for index in batch.unconfirmed:
             self._last_tag += 1
             self._pending[self._last_tag] = flight, index
         if lost := await flight.answered:

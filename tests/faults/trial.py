@@ -45,6 +45,7 @@ def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
     executions = checker.read_ledger(lab.folder / "executions")
     verdict = checker.check(load, executions, rows, runs, windows)
     verdict.breach("unfinished rows in the store", [left] if left else [])
+    verdict.breach("a process crashed", world.crashes())
     verdict.breach("stuck in a queue", _held(lab).items())
     verdict.figures["faults"] = len(windows)
     verdict.figures["seconds"] = round(load.ended - load.began)

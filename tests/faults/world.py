@@ -24,6 +24,7 @@ class World:
             "database_url": postgres.new_database() if postgres else database,
             "log_level": "info",
         }
+        self._started = []
         self.servers = [None] * (2 if postgres else 1)
         self.workers = [None] * WORKERS
         self.revive()
@@ -38,6 +39,14 @@ class World:
             for index, process in enumerate(seats):
                 if process is None or process.popen.poll() is not None:
                     seats[index] = self.lab.start(*command, url=self._urls(index))
+                    self._started.append(seats[index])
+
+    def crashes(self):
+        """The last words of each process that ended by itself once it was ready."""
+        for process in self._started:
+            output, code = process.output, process.popen.poll()
+            if "exited with code" in output or ("is ready" in output and (code or 0) > 0):
+                yield output[-300:]
 
     def until_recovered(self):
         """Until all are up, and a job has got from the store past the backlog to a worker."""

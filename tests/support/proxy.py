@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import struct
 import threading
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ class Proxy:
             netloc=f"{login}@127.0.0.1:{self._listener.getsockname()[1]}"
         ).geturl()
         self.connections = 0
+        self.resets = False
         self.is_down = False
         """While set, it closes each new connection."""
         self._peers = {}
@@ -81,8 +83,10 @@ class Proxy:
         if peer := self._peers.pop(end, None):
             del self._peers[peer]
             self._frozen -= {end, peer}
-            end.close()
-            peer.close()
+            for each in (end, peer):
+                if self.resets:
+                    each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                each.close()
 
 
 @contextlib.contextmanager
