@@ -104,11 +104,11 @@ class Process:
 
 
 class Lab(contextlib.ExitStack):
-    def __init__(self, url, folder):
+    def __init__(self, url, folder, namespace=None):
         super().__init__()
         self.url = url
         self.folder = folder
-        self.namespace = new_namespace("test")
+        self.namespace = namespace or new_namespace("test")
         self.names = Names(self.namespace)
         self.database = folder / "jobs.db"
         self.settings = {
@@ -162,10 +162,11 @@ class Lab(contextlib.ExitStack):
     def cli(self, *args, **settings):
         return self.run(*COMMAND, *args, **settings)
 
-    def start(self, *args, **settings):
+    def start(self, *args, python=None, **settings):
         self._count += 1
         log = self.folder / f"process-{self._count}.log"
-        process = Process([*COMMAND, *map(str, args)], self.folder, self.env(**settings), log)
+        command = [python, "-E", *COMMAND[1:]] if python else COMMAND
+        process = Process([*command, *map(str, args)], self.folder, self.env(**settings), log)
         self.callback(process.close)
         return process
 

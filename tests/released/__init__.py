@@ -1,0 +1,1 @@
+"""What releases have promised: the public surface, and what each one stored and queued."""
