@@ -112,8 +112,8 @@ def test_a_mistake_in_the_tls_options_is_named(url, cause):
         client.submit("noop")
 
 
-def test_the_least_permissions_are_enough_and_keep_a_publisher_from_steering(site, lab):
-    lab.settings["namespace"] = "sched"
+def test_the_least_permissions_are_enough_and_keep_a_publisher_from_steering(site, lab, tmp_path):
+    lab = lab.enter_context(Lab(site.url(), tmp_path, "sched"))
     lab.server(url=site.url("server"))
     worker = lab.worker("--queue", "default", url=site.url("worker"))
     caller, publisher = (lab.new_client(url=site.url(user)) for user in ("caller", "publisher"))

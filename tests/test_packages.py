@@ -6,9 +6,10 @@ import json
 import subprocess
 import sys
 
+import httpx
 import pytest
 
-from tests.support.lab import ROOT, missing
+from tests.support.lab import ROOT, missing, until
 from tests.support.pages import blocks
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
@@ -31,7 +32,7 @@ def test_a_plugin_uses_only_the_public_api(folder):
 
 
 @pytest.mark.timeout(600)
-def test_the_tutorial_and_our_plugins_in_a_clean_environment(lab):
+def test_the_wheel_with_the_tutorial_and_our_plugins_in_a_clean_environment(lab):
     page = "docs/writing-a-plugin.md"
     names = ["pyproject.toml", "broker_sched_sql.py", "reports.py", "test_sql.py"]
     (package := lab.folder / "package").mkdir()
@@ -40,7 +41,9 @@ def test_the_tutorial_and_our_plugins_in_a_clean_environment(lab):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "clean"], check=True)
     python = lab.folder / "clean/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "-c"]
-    packages = [ROOT, *PLUGINS, package, "pytest"]
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT]
+    subprocess.run(build, check=True, capture_output=True)  # The sdist, and the wheel from that.
+    packages = [*lab.folder.glob("dist/*.whl"), *PLUGINS, package, "pytest"]
     done = subprocess.run([*pip, ROOT / "constraints.txt", *packages], capture_output=True)
     if b"No matching distribution" in done.stderr:
         missing(f"no package index answers: {done.stderr.decode()[-300:]}")
@@ -57,6 +60,12 @@ def test_the_tutorial_and_our_plugins_in_a_clean_environment(lab):
     assert "on_dead_letter" in listed["webhook"]["hooks"]
     assert run("reports.py") == "[[42]]\n"
     assert "5 passed, 3 skipped" in run("-m", "pytest", "test_sql.py")
-    lab.server()
+    assert "nine jobs in 5 levels succeeded" in run("clean/bin/broker-sched", "demo")
+
+    server = lab.server(python=python, http_port=0)
+    assert httpx.get(f"{server.http_url}/static/style.css").is_success
+    assert "double" in until(
+        lambda: httpx.get(f"{server.http_url}/jobs").text.partition("<tbody>")[2]
+    )
     (decision,) = json.loads(run("clean/bin/broker-sched-triage", "--json"))
     assert (decision["task"], decision["source"]) == ("double", "rules")
