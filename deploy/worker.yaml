@@ -18,7 +18,7 @@ spec: # The scaler sets the replicas.
       containers:
         - name: worker
           image: broker-sched
-          args: [worker, "shop:app", --grace, "60", --max-memory, 400MB, --probes, "0.0.0.0:8082"]
+          args: [worker, "shop:app", --grace, "60", --max-memory, 700MB, --probes, "0.0.0.0:8082"]
           envFrom:
             - configMapRef: {name: broker-sched}
           env:
@@ -35,7 +35,7 @@ spec: # The scaler sets the replicas.
             timeoutSeconds: 5
           resources:
             requests: {cpu: 250m, memory: 128Mi}
-            limits: {memory: 512Mi}
+            limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

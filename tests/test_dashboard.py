@@ -64,6 +64,18 @@ def test_an_operator_finds_what_failed_and_why_and_puts_it_right(lab, page):
     assert other.status().state == "failed"
 
 
+def test_a_purge_asks_again_if_more_have_failed(lab, page):
+    lab.worker()
+    later = lab.client.submit("fail.when", args=["later"], max_retries=0)
+    lab.ended(lab.client.submit("odd", args=["exit"]))
+    page.goto("/jobs?state=failed")
+    press(page, "Purge all that match")
+    lab.open_gate("open")
+    lab.ended(later)
+    press(page, "Purge 1 job")
+    expect(page.locator("h1")).to_have_text("Purge 2 jobs?")
+
+
 def test_jobs_are_filtered_selected_and_cancelled(lab, page):
     for number in range(3):
         lab.client.submit("noop", id=f"job-{number}", key=f"key-{number}", delay=3600)

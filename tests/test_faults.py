@@ -67,11 +67,14 @@ def test_the_checker_sees_each_kind_of_breach():
         Execution("early", "plain", 1, None, 0.5, 1),
         *(Execution("twice", "plain", 1, None, start, 9) for start in (2, 3)),
         Execution("wrong", "plain", 1, None, 2, 3),
-        Execution("s", "step", 1, ["r", "side"], 2, 3),
+        Execution("wrong", "plain", 2, None, 4, 5),
+        *(Execution(job, "step", 1, ["r", "side"], 2, 3) for job in "st"),
+        *(Execution(f"r{n}", "twenty.a.second", 1, None, 4, 4) for n in range(21)),
         *(Execution(f"l{n}", "two.at.once", 1, None, 4, 5) for n in range(3)),
     ]
     rows = [row("early"), row("twice"), row("wrong", "failed"), row("ghost")]
     verdict = checker.check(load, executions, {r.id: r for r in rows}, {}, [(20, 30)])
+    assert verdict.breaches["limit overshot with no fault"] == ["l2", "r20"]
     assert verdict.breaches.keys() == {
         "started early",
         "wrong outcome",
@@ -80,6 +83,8 @@ def test_the_checker_sees_each_kind_of_breach():
         "run not succeeded",
         "started before a parent ended",
         "step never ran",
+        "step with several jobs",
+        "ran on after its last attempt",
         "tick without exactly one job",
         "duplicate with no fault",
         "limit overshot with no fault",

@@ -1,6 +1,7 @@
 """The shortcut through pika must agree with pika."""
 
 import asyncio
+import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,7 @@ from broker_sched.amqp.wire import send
 from broker_sched.model.message import Message
 
 bodies = st.binary(max_size=40) | st.sampled_from([131_063, 131_064, 131_065, 300_000]).map(bytes)
-headers = st.dictionaries(st.sampled_from("ab"), st.integers(2, 4) | st.text(max_size=3))
+headers = st.dictionaries(st.sampled_from("ab"), st.sampled_from([1, True, [1], [True], "é"]))
 properties = st.fixed_dictionaries({}, optional={"priority": st.integers(0, 2), "headers": headers})
 keys = st.sampled_from(["", "é", b"\xff"])
 
@@ -48,6 +49,9 @@ def test_messages_come_back_as_they_were_sent_however_the_stream_is_cut(lab):
             assert (method.delivery_tag, method.redelivered) == (tag, False)
             assert (method.exchange, method.routing_key) == (exchange, sent.routing_key)
             assert (got.priority, body) == (sent.properties.get("priority"), sent.body)
-            assert (got.headers or {}) == sent.properties.get("headers", {})
+            sent_headers = sent.properties.get("headers", {})
+            assert json.dumps(got.headers or {}, sort_keys=True) == json.dumps(
+                sent_headers, sort_keys=True
+            )
 
     agree()

@@ -85,15 +85,23 @@ def test_no_secret_shows_even_if_the_site_echoes_it(lab, bare):
             (site.url, "", {"headers": {"authorization": f"Token {SECRET}", "X-Api-Key": SECRET}}),
             (site.url, f"?a=1&access_token={SECRET}", {}),
             (with_login, "", {}),
+            (with_login.replace("user", "me@example.org"), f"?auth[token]={SECRET}", {}),
+            (site.url, "", {"headers": {"Cookie": f"session={SECRET}; theme=dark"}}),
         ]
     ]
     jobs.append(call(lab, site.url, bearer_token=f"a\r\nX: {SECRET}"))
     jobs.append(call(lab, site.url, headers=[["Authorization", f"Bearer {SECRET}"]]))
     shown = json.dumps([lab.ended(job) for job in jobs]) + bare.output
-    assert len(site.requests) == 12
-    assert "Authorization: Bearer ***" in shown
+    assert len(site.requests) == 18
+    assert "Authorization: ***" in shown
     assert "s3cr3t" not in shown
     assert "dXNlcjpzM2NyM3Q" not in shown
+
+
+def test_an_answer_is_kept_despite_a_short_token_and_an_odd_charset(lab, bare):
+    headers = {"Content-Type": "application/json; charset=base64"}
+    site = lab.enter_context(Httpd(lambda _: (200, headers, b'{"total": 120}')))
+    assert call(lab, f"{site.url}/?page_token=2").result(30)["body"] == '{"total": 120}'
 
 
 def test_no_host_is_allowed_by_default(lab):

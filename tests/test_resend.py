@@ -1,5 +1,7 @@
 """Somebody purged a queue."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.support.lab import until
 
 
@@ -26,6 +28,15 @@ def test_what_a_purge_took_is_found_and_sent_again(on_both, cli):
     assert (plain.result(30), run.result(30)) == (3, {"a": 4})
     assert (limited.result(30), retried.result(30)) == ("limited", 2)
     assert lab.client.submit("exclusive", args=["next"]).result(30) == "next"
+
+
+def test_two_resends_at_once_send_a_job_once(lab):
+    lab.server()
+    lab.client.submit("noop")
+    lab.channel.queue_purge(lab.names.queue("default"))
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda _: lab.client.request("jobs.resend", {"all": True}), "ab")
+    assert sorted(answer["count"] for answer in answers) == [0, 1]
 
 
 def test_force_resends_from_a_queue_that_is_not_empty(lab, cli):

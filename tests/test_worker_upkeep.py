@@ -1,5 +1,6 @@
 """Probes, recycling, and what must not pile up in a worker."""
 
+import os
 import re
 import signal
 
@@ -51,6 +52,14 @@ def test_a_process_is_replaced_above_its_memory(lab):
     lab.client.submit("hoard", args=[300]).result(30)
     worker.says("recycling at").says("is ready", times=2)
     assert lab.client.submit("pool").result(30)[0] != before
+
+
+def test_a_stuck_process_is_killed_by_repeated_signals(lab):
+    worker = lab.worker()
+    (pid,) = worker.descendants()
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: worker.popen.send_signal(signal.SIGTERM) or worker.popen.poll() is not None)
+    assert f"killing worker process {pid}" in worker.output
 
 
 @pytest.mark.parametrize("option", [["--max-memory", "500"], ["--probes", "localhost"]])

@@ -116,9 +116,11 @@ class Writer:
             if route != self._route:
                 publish = spec.Basic.Publish(0, *route)
                 self._method, self._route = frame.Method(number, publish).marshal(), route
-            if message.properties != self._properties:
+            # With the types, since 1 equals True. Only a foreign header can be nested.
+            kinds = [*map(type, (message.properties.get("headers") or {}).values())]
+            if (message.properties, kinds) != self._properties or dict in kinds or list in kinds:
                 self._packed = b"".join(pika.BasicProperties(**message.properties).encode()) + _END
-                self._properties = message.properties
+                self._properties = message.properties, kinds
             body, size = message.body, len(self._packed) + 11
             header = _HEADER.pack(spec.FRAME_HEADER, number, size, spec.Basic.INDEX, 0, len(body))
             pieces += (self._method, header, self._packed)

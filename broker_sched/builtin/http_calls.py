@@ -22,6 +22,7 @@ from broker_sched.tasks.context import CURRENT
 
 LARGEST_BODY = 64 * 1024
 
+_SHORTEST_SECRET = 6
 _PORTS = {"http": 80, "https": 443}
 _ENTRY = re.compile(r"(?:(https?)://)?(?:\[(.+)\]|([^:/]+|[0-9a-f:]+))(?::(\d+))?/?")
 
@@ -97,7 +98,7 @@ class Caller:
                 spans.http_answer(span, response.status_code)
             # A secret that is echoed across the cut must still be found whole.
             read = await _read(response, LARGEST_BODY + max(map(len, secrets), default=0))
-            text = _hide(read.decode(response.encoding or "utf-8", "replace"), secrets)
+            text = _hide(_as_text(read, response), secrets)
         _raise_unless_done(response, text)
         is_cut = len(read) > LARGEST_BODY
         return {"status": response.status_code, "body": text[:LARGEST_BODY], "truncated": is_cut}
@@ -168,10 +169,23 @@ def _retry_after(header: str) -> float | None:
     return None
 
 
+def _as_text(body: bytes, response: httpx.Response) -> str:
+    try:
+        return body.decode(response.encoding or "utf-8", "replace")
+    except (LookupError, UnicodeError):  # The call is made, and must not be repeated for this.
+        return body.decode(errors="replace")
+
+
 def _secrets(url: httpx.URL, headers: httpx.Headers) -> list[str]:
-    values = [v for name, v in (*headers.items(), *url.params.multi_items()) if is_secret(name)]
-    bare = [value.partition(" ")[2] or value for value in values]
-    found = {s for secret in (url.password, *bare) for s in (secret, quote(secret, safe=""))}
+    bare = [url.password]
+    for name, value in (*headers.items(), *url.params.multi_items()):
+        if is_secret(name):
+            bare += [value, value.partition(" ")[2]]  # Without its scheme, such as Bearer.
+        if name == "cookie":
+            bare += [cookie.partition("=")[2] for cookie in value.split(";")]
+    # A shorter one would be found where it is not meant, such as in a number.
+    telling = [secret for secret in bare if len(secret) >= _SHORTEST_SECRET]
+    found = {s for secret in telling for s in (secret, quote(secret, safe=""))}
     found |= {codec.encode(secret)[1:-1].decode().replace("/", "\\/") for secret in found}
     return sorted(filter(None, found), key=len, reverse=True)
 

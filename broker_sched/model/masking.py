@@ -12,8 +12,8 @@ _NAMES = (
     r"|(?:api|access|private)[-_]?key"
 )
 _SECRET_NAME = re.compile(_NAMES, re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,255}:)[^\s/]{1,1000}@")
-_URL_PARAMETER = re.compile(r"([?&]([\w.%-]{1,100})=)[^\s&#'\"]+")
+_URL_PASSWORD = re.compile(r"(://[^\s:/]{0,255}:)[^\s/]{1,1000}@")
+_URL_PARAMETER = re.compile(r"([?&]([\w.%\[\]-]{1,100})=)[^\s&#'\"]+")
 _CREDENTIALS = re.compile(r"\s*(?:[\w-]*authorization:\s*)?(?:bearer|basic) +\S+\s*", re.IGNORECASE)
 
 

@@ -1,8 +1,7 @@
 """Jobs that should be in a queue, and sending them there again."""
 
-from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import sqlalchemy as sa
 
@@ -15,31 +14,34 @@ from broker_sched.store.schema import jobs, slots
 from broker_sched.store.searching import Condition, matching
 from broker_sched.store.turn import Turn
 
+_RANK = jobs.c.state, jobs.c.generation, jobs.c.attempt, jobs.c.phase
+
 
 def _is_due(by: float) -> Condition:
     is_retry_due = (jobs.c.state == str(State.RETRYING)) & (jobs.c.retry_at < by)
     return ((jobs.c.state == str(State.QUEUED)) | is_retry_due) & jobs.c.body.is_not(None)
 
 
-def due(connection: sa.Connection, wanted: Filter, by: float) -> dict[str, "array[int]"]:
-    """Their `seq`, by queue."""
-    found: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    query = sa.select(jobs.c.queue, jobs.c.seq).where(*matching(wanted, None), _is_due(by))
-    for queue, seq in connection.execute(query.order_by(jobs.c.seq)):
-        found[queue].append(seq)
+def due(connection: sa.Connection, wanted: Filter, by: float) -> dict[str, list[tuple[int, int]]]:
+    """Their `seq` and their rank, by queue."""
+    found = defaultdict(list)
+    query = sa.select(jobs.c.queue, jobs.c.seq, *_RANK).where(*matching(wanted, None), _is_due(by))
+    for queue, seq, *rank in connection.execute(query.order_by(jobs.c.seq)):
+        found[queue].append((seq, hash(tuple(rank))))
     return found
 
 
-def still_due(connection: sa.Connection, seqs: Sequence[int], by: float) -> list[tuple[str, int]]:
-    """Their ids and sizes."""
-    query = sa.select(jobs.c.id, sa.func.length(jobs.c.body))
-    query = query.where(jobs.c.seq.in_(seqs), _is_due(by)).order_by(jobs.c.seq)
-    return list(connection.execute(query).tuples())
+def unmoved(connection: sa.Connection, ranks: Mapping[int, int]) -> list[tuple[str, int]]:
+    """The ids and sizes of those that have not started, and that no other call has resent."""
+    query = sa.select(jobs.c.seq, jobs.c.id, sa.func.length(jobs.c.body), *_RANK)
+    rows = connection.execute(query.where(jobs.c.seq.in_(ranks)).order_by(jobs.c.seq))
+    return [(job, size) for seq, job, size, *rank in rows if hash(tuple(rank)) == ranks[seq]]
 
 
-def resend(turn: Turn, ids: list[str]) -> int:
-    """It is the same attempt, so a job keeps the slots of its limits."""
-    rows = [row for row in release.load(turn, ids) if row.state in (State.QUEUED, State.RETRYING)]
+def resend_some(turn: Turn, ranks: Mapping[int, int]) -> int:
+    """As many as fit in memory. It is the same attempt, so a job keeps the slots of its limits."""
+    ids = release.within_memory(unmoved(turn.connection, ranks))
+    rows = release.load(turn, ids)
     query = sa.select(slots.c.job_id, slots.c.generation, slots.c.attempt)
     held = set(turn.connection.execute(query.where(slots.c.job_id.in_(ids))).tuples())
     for row in rows:

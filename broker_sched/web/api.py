@@ -35,7 +35,8 @@ async def read_body(request: Request, reader: codec.Reader[Any]) -> Any:
 def _query(request: Request) -> dict[str, Any]:
     params: dict[str, Any] = {}
     for name, text in request.query_params.multi_items():
-        if not text:  # As a form sends a field that was left blank.
+        is_lack = name in ("task", "error_type") and request.url.path.endswith("/dead")
+        if not (text or is_lack):  # As a form sends a field that was left blank.
             continue
         if name == "ids":
             params.setdefault(name, []).append(text)

@@ -21,7 +21,8 @@ class BodyLimit:
         self._default = max(MIB, settings.max_job_size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limit, size = self._limits.get(scope["path"], self._default), 0
+        path = "/api/v1/schedules" if "/schedules/" in scope["path"] else scope["path"]
+        limit, size = self._limits.get(path, self._default), 0
         announced = int(Headers(scope=scope).get("content-length", 0))
 
         async def receive_within_limit() -> Message:

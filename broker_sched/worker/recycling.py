@@ -30,5 +30,6 @@ def _megabytes() -> float:
     total = 0
     for process in (this := psutil.Process(), *this.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
+            memory = process.memory_full_info()  # Pages that they share count once.
+            total += getattr(memory, "pss", memory.uss)
     return total / 1e6

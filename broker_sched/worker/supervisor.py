@@ -24,6 +24,7 @@ HURRY = signal.SIGQUIT
 _PAUSES = (0.1, 10.0)
 _SETTLED_AFTER = 10.0
 _STUCK_AFTER = 120
+_CLEAN_UP = 60
 
 
 class WorkerOptions(msgspec.Struct):
@@ -95,6 +96,7 @@ class Supervisor:
     def __init__(self, options: WorkerOptions, count: int) -> None:
         self._seats = [_Seat(options) for _ in range(count)]
         self._is_stopping = False
+        self.grace = options.grace
 
     def why_not_live(self) -> str | None:
         """A lost broker is no reason: a restart would not bring it back."""
@@ -124,12 +126,18 @@ class Supervisor:
         for seat in self._seats:
             seat.process.send_signal(number)
 
+    def kill(self) -> None:
+        for process in [seat.process for seat in self._seats if seat.process.poll() is None]:
+            log.error("killing worker process %d; its jobs will run again", process.pid)
+            processes.kill_group(process)
+            process.wait()
+
     def have_stopped(self) -> bool:
         return all(seat.process.poll() is not None for seat in self._seats)
 
 
 class StopSignals:
-    """Counts requests to stop: the first drains, and the second ends the grace period."""
+    """Counts requests to stop: the first drains, the second hurries, and the third kills."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -143,11 +151,13 @@ class StopSignals:
 
 def drain(supervisor: Supervisor, signals: StopSignals) -> None:
     supervisor.stop(signal.SIGTERM)
-    hurried = False
+    hurried, give_up_at = False, time.monotonic() + supervisor.grace + _CLEAN_UP
     while not supervisor.have_stopped():
         if signals.count > 1 and not hurried:
-            hurried = True
+            hurried, give_up_at = True, min(give_up_at, time.monotonic() + _CLEAN_UP)
             supervisor.stop(HURRY)
+        if signals.count > 2 or time.monotonic() > give_up_at:  # A job may hold the GIL.
+            supervisor.kill()
         time.sleep(0.02)
     supervisor.close()
 

@@ -76,6 +76,8 @@ def _jobs(verdict, load, by_job, rows):
             verdict.breach("started early", [job_id])
     verdict.breach("ran, but not in the store", by_job.keys() - rows.keys())
     for row in rows.values():
+        if any(execution.attempt > row.attempt for execution in by_job.get(row.id, ())):
+            verdict.breach("ran on after its last attempt", [row.id])
         has_ended = any(
             e.attempt == row.attempt and e.end < math.inf for e in by_job.get(row.id, ())
         )
@@ -93,6 +95,9 @@ def _runs(verdict, load, executions, runs):
     for (run, name), start in starts.items():
         if any(ends[run, parent] > start for parent in PARENTS[name]):
             verdict.breach("started before a parent ended", [(run, name)])
+    jobs = {(*each.label, each.job) for each in executions if each.task == "step"}
+    counts = Counter((run, name) for run, name, _ in jobs)
+    verdict.breach("step with several jobs", (step for step in counts if counts[step] > 1))
     steps = ((run, name) for run in load.runs for name in PARENTS)
     verdict.breach("step never ran", (step for step in steps if step not in starts))
 

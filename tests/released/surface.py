@@ -60,7 +60,7 @@ def _python(name, thing):
     members = {member for kind in ours for member in [*vars(kind), *inspect.get_annotations(kind)]}
     members |= set(re.findall(r"self\.(\w+)(?::.*)? = ", "".join(map(inspect.getsource, ours))))
     for member in members:
-        if not member.startswith("_"):
+        if not member.startswith(("_", "test_", "sched_")):
             value = inspect.getattr_static(thing, member, None)
             yield f"{name}.{member}{_parameters(value) if inspect.isfunction(value) else ''}"
 

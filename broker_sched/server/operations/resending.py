@@ -7,8 +7,9 @@ from collections.abc import Collection
 from broker_sched.model import codec
 from broker_sched.model.control import Changed, ResendJobs
 from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store import release, resending
+from broker_sched.store import resending
 from broker_sched.store.changing import CHUNK
+from broker_sched.store.sql import chunks
 
 # A worker starts or hands back what it has fetched within about a second.
 _WATCH_SECONDS = 2
@@ -20,16 +21,13 @@ async def resend(context: Context, params: ResendJobs) -> Changed:
     due = await context.database.read_slowly(lambda store: resending.due(store, params, began))
     queues = due.keys() if params.force else await _empty(context, due)
     await context.catch_up()
-    for seqs in map(due.__getitem__, queues):
-        for start in range(0, len(seqs), CHUNK):
-            chunk = list(seqs[start : start + CHUNK])
-            missing = await context.database.read(resending.still_due, chunk, began)
+    for found in map(due.__getitem__, queues):
+        for ranks in map(dict, chunks(found, CHUNK)):
             if params.dry_run:
-                total += len(missing)
-            while missing and not params.dry_run:
-                ids = release.within_memory(missing)
-                total += await context.turns.take(resending.resend, ids)
-                del missing[: len(ids)]
+                total += len(await context.database.read(resending.unmoved, ranks))
+                continue
+            while count := await context.turns.take(resending.resend_some, ranks):
+                total += count
     if not params.dry_run:
         log_change("jobs resent: %d, matching %.500s", total, codec.encode(params).decode())
     return Changed(total)

@@ -62,8 +62,15 @@ async def _change_many(request: Request, op: str, form: QueryParams) -> Response
     params = job_filter(typed)
     if op.startswith("dead."):
         params.pop("state", None)
+        params["all"] = "state" in typed  # The list of all failed jobs.
     verb, done = _ON_MANY[op]
-    if "confirmed" in form:
+    if op == "dead.purge" and "confirmed" in form:
+        # More may have failed since the question, and nobody has seen those.
+        count = (await call(request, op, params | {"dry_run": True})).count
+        is_confirmed = str(count) == form["confirmed"]
+    else:
+        is_confirmed = "confirmed" in form
+    if is_confirmed:
         count = (await call(request, op, params)).count
         return go_to(place, f"{done} {counted(count, 'job')}.")
     # Fixed now, so that jobs submitted while the question is open are left alone.
@@ -72,6 +79,7 @@ async def _change_many(request: Request, op: str, form: QueryParams) -> Response
     }
     count = (await call(request, op, params | times | {"dry_run": True})).count
     values = {"op": op, "verb": verb, "count": count, "typed": typed, "times": times}
+    values["has_changed"] = "confirmed" in form
     return page(request, "confirm", next=place, **values)
 
 
