@@ -36,3 +36,21 @@ def test_processes_share_the_work_and_die_with_their_supervisor(lab):
     worker.stop(signal.SIGKILL)
     until(lambda: all(map(is_gone, family)))
     until(lambda: lab.depth(lab.names.queue("default")) == 2)
+
+
+def test_cancelling_a_quorum_consumer_makes_no_job_a_suspect(lab):
+    lab.settings["queue_type"] = "quorum"
+    lab.client.submit_many({"task": "sleep", "args": [n, 0.02]} for n in range(8000))
+    lab.channel.queue_bind(handed_back := lab.inbox(), lab.names.route, "default")
+    worker = lab.fleet("--concurrency", "32")
+    for _ in range(6):
+        goal = len(lab.started()) + 100
+        lab.client.request("queues.resume", {"name": "default"})
+        until(lambda goal=goal: len(lab.started()) > goal)
+        pauses = worker.output.count("paused queues: default")
+        lab.client.request("queues.pause", {"name": "default"})
+        worker.says("paused queues: default", pauses + 1)
+    assert worker.stop() == 0
+    headers = [lab.receive(handed_back)[0].headers for _ in range(lab.depth(handed_back))]
+    assert headers
+    assert not [each for each in headers if "sched-suspect" in each]

@@ -1,6 +1,7 @@
 """Acknowledging many deliveries with few frames."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from broker_sched.amqp.connection import Channel
@@ -15,8 +16,22 @@ class Acks(Generic[T]):
         self.channel = channel
         self.unsettled: dict[int, T] = {}
         """By tag, which is the order of arrival."""
+        self._held: list[int] | None = None
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Meanwhile the consumers get no new credit."""
+        held = self._held = []
+        try:
+            yield
+        finally:
+            self._held = None
+            self.ack(held)
 
     def ack(self, tags: Iterable[int]) -> None:
+        if self._held is not None:
+            self._held += tags
+            return
         settled = sorted(tags)
         for tag in settled:
             del self.unsettled[tag]

@@ -68,6 +68,9 @@ class Link(Generic[W]):
         except TimeoutError:
             raise self.unavailable(seconds) from None
 
+    def try_next_url(self) -> None:
+        self._tries += 1
+
     def unavailable(self, seconds: float) -> BrokerUnavailable:
         cause = self._trouble or "the broker does not answer"
         return BrokerUnavailable(f"{cause} (tried for {seconds:g} s)")

@@ -5,6 +5,7 @@ again. What the old consumer delivered stays valid, and comes on top of the new 
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -34,6 +35,8 @@ class Intake:
         pace: Pace,
         admit: Callable[[Delivery, bool], None],
         hand_back: Callable[[Delivery], None],
+        *,
+        is_quorum: bool,
     ) -> None:
         self.acks: Acks[Delivery] = Acks(channel)
         self.is_draining = False
@@ -46,7 +49,9 @@ class Intake:
         self._pace = pace
         self._admit = admit
         self._hand_back = hand_back
-        self._consumers: list[str] = []
+        self._is_quorum = is_quorum
+        self._consumers: dict[str, str] = {}
+        """The broker's name of each one's queue."""
         self._prefetch = 0
         self._fill_is_due = False
         self._recounting: list[Delivery] = []
@@ -178,15 +183,26 @@ class Intake:
             self._slots.is_paused = True
         for queue, name in self._active().items():
             on_message = functools.partial(self._on_message, queue)
-            self._consumers.append(await self._channel.consume(name, on_message, prefetch))
+            self._consumers[await self._channel.consume(name, on_message, prefetch)] = name
         self._prefetch = prefetch
         if several:
             await self.has_backlog()
 
     async def _cancel(self) -> None:
-        self._prefetch = 0
-        while self._consumers:
-            await self._channel.call(self._channel.pika.basic_cancel, self._consumers.pop())
+        prefetch, self._prefetch = self._prefetch, 0
+        with self.acks.held_back() if self._is_quorum else contextlib.nullcontext():
+            while self._consumers:
+                consumer, queue = self._consumers.popitem()
+                if self._is_quorum:
+                    await self._until_none_is_on_its_way(consumer, queue, prefetch)
+                await self._channel.call(self._channel.pika.basic_cancel, consumer)
+
+    async def _until_none_is_on_its_way(self, consumer: str, queue: str, prefetch: int) -> None:
+        """A quorum queue redelivers what a cancel overtakes, and that looks like a crash."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while sum(each.consumer == consumer for each in self.acks.unsettled.values()) < prefetch:
+            if not await self._channel.ready_count(queue) or time.monotonic() > deadline:
+                return
 
     async def _round_trip(self) -> None:
         await self._channel.ready_count(next(iter(self._queues.values())))

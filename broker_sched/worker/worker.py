@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import socket
@@ -57,7 +58,10 @@ class Worker:
         self._names = Names(settings.namespace)
         self._queues = list(dict.fromkeys(queues)) or registry.queues()
         loop = asyncio.get_running_loop()
-        self.slots = Slots(concurrency, lambda: loop.call_soon_threadsafe(self._collect))
+        no_job = contextvars.Context()  # Or the worker would log as the job that woke it.
+        self.slots = Slots(
+            concurrency, lambda: loop.call_soon_threadsafe(self._collect, context=no_job)
+        )
         info = WorkerInfo(self._name, concurrency, settings, locator)
         self._runners = Runners(registry, info, self.slots)
         name = f"worker {self._name}"
@@ -206,6 +210,7 @@ class Worker:
             intake = self._intake = Intake(
                 *(channel, self._queues, self._names.queue, self.slots, self._pace),
                 *(self._admit, self._hand_back),
+                is_quorum=self._settings.queue_type == "quorum",
             )
             intake.is_draining = self._is_draining
             try:
@@ -224,12 +229,14 @@ class Worker:
                 self._is_attached = False
                 if lost.code == faults.ACCESS_REFUSED:
                     raise faults.permission_refused(lost) from None
-                if lost.code == faults.NOT_FOUND:  # Its user may not be allowed to declare it.
-                    await asyncio.sleep(1)
                 log.warning("worker %s lost the broker: %s", self._name, lost)
+                is_refused = lost.code is not None
             await self._link.close()
             self.slots.withdraw()  # The broker has taken them back.
             self._redeliveries.connection_lost(list(intake.acks.unsettled.values()))
+            if is_refused:  # A queue is missing, or this node has no replica of the stream.
+                self._link.try_next_url()
+                await asyncio.sleep(1)
 
     @property
     def is_consuming(self) -> bool:
