@@ -8,6 +8,7 @@ demo: $(VENV)/.local
 	@$(BIN)/broker-sched demo
 
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q broker_sched
 	$(BIN)/coverage erase
 	$(BIN)/coverage run -m pytest -n 3 --dist worksteal
 	$(BIN)/coverage combine --quiet

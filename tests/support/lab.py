@@ -21,6 +21,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.local.install import DEFAULT_VERSION
 from broker_sched.local.scratch import new_namespace, remove_namespace
 from broker_sched.model.states import FINAL_STATES
+from tests.support.forking import Forked
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "broker_sched"]
@@ -50,8 +51,12 @@ def is_gone(pid):
 
 
 class Process:
-    def __init__(self, command, folder, env, log):
+    def __init__(self, command, folder, env, log, *, may_fork=False):
         self._log = log
+        if command[: len(COMMAND)] == COMMAND and command[3] in ("server", "worker") and may_fork:
+            log.touch()
+            self.popen = Forked(command[3:], folder, env, log)
+            return
         with log.open("wb") as output:
             self.popen = subprocess.Popen(
                 command,
@@ -166,7 +171,9 @@ class Lab(contextlib.ExitStack):
         self._count += 1
         log = self.folder / f"process-{self._count}.log"
         command = [python, "-E", *COMMAND[1:]] if python else COMMAND
-        process = Process([*command, *map(str, args)], self.folder, self.env(**settings), log)
+        process = Process(
+            [*command, *map(str, args)], self.folder, self.env(**settings), log, may_fork=True
+        )
         self.callback(process.close)
         return process
 
