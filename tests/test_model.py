@@ -7,9 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker_sched import ConfigError, InvalidJob, JobFailed, Retry, RetryLater, SubmitUnconfirmed
+from broker_sched import (
+    ConfigError,
+    InvalidJob,
+    Job,
+    JobFailed,
+    Retry,
+    RetryLater,
+    SubmitUnconfirmed,
+)
 from broker_sched.amqp import ladder
 from broker_sched.amqp.topology import Names
+from broker_sched.model.codec import Reader
+from broker_sched.model.control import ChangeDead
 from broker_sched.model.job import identify, new_id, read_job
 from broker_sched.model.masking import mask
 from broker_sched.model.retry import LONGEST_DELAY, backoff
@@ -122,3 +132,8 @@ def test_settings_as_people_type_them(monkeypatch):
     monkeypatch.setenv("BROKER_SCHED_NAMESPCE", "shop")
     with pytest.raises(ConfigError, match="did you mean BROKER_SCHED_NAMESPACE"):
         load_settings()
+
+
+def test_a_misspelt_field_gets_a_name_that_fits_its_place():
+    with pytest.raises(InvalidJob, match="unknown field 'id'; did you mean 'ids'"):
+        Reader(ChangeDead, "request", Job).read(b'{"id": "a"}', 100)

@@ -61,6 +61,7 @@ class Reader(Generic[T]):
         self._fields = {
             f for part in (shape, *parts) for f in getattr(part, "__struct_fields__", ())
         }
+        self._own_fields = set(getattr(shape, "__struct_fields__", self._fields))
         self._what = what
 
     def read(self, data: bytes, max_size: int, what: str | None = None) -> T:
@@ -80,7 +81,8 @@ class Reader(Generic[T]):
     def _explain(self, error: msgspec.ValidationError) -> str:
         if unknown := _UNKNOWN_FIELD.fullmatch(str(error)):
             name = unknown[1][:100]
-            return f"unknown field {name!r}{unknown[2] or ''}{nearest(name, self._fields)}"
+            known = self._fields if unknown[2] else self._own_fields
+            return f"unknown field {name!r}{unknown[2] or ''}{nearest(name, known - {name})}"
         if str(error).endswith("priority`"):
             return "priority must be 1 to 10, low, medium, high or critical"
         if "got `str`" in str(error) and _DURATION_FIELD.search(str(error)):
