@@ -10,7 +10,7 @@ demo: $(VENV)/.local
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q broker_sched
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -n 3 --dist worksteal
+	$(BIN)/coverage run -m pytest -n 3 --dist worksteal $(if $(ALL),,-m "not slow")
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

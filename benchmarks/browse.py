@@ -7,14 +7,17 @@ import threading
 import time
 
 import httpx
+import sqlalchemy as sa
 
 from benchmarks.rig import Rig, until
 from broker_sched.model.times import spell
+from broker_sched.store import schema
 from tests.support.postgres import Postgres
 
 STORED = int(os.environ.get("STORED", 1_000_000))
+_COPIES = 20
 _BATCH = 10_000
-_BURST = 30_000
+_BURST = 20_000
 
 
 def run(url):
@@ -25,10 +28,18 @@ def run(url):
 
 def _browse(store, url, **settings):
     with Rig(url, 0, **settings) as rig:
-        rig.server()
+        server = rig.server()
         rig.worker()
-        places = _fill(rig)
+        began = time.time()
+        _fill(rig)
+        server.terminate()
+        server.wait()
+        _multiply(rig, span := time.time() - began)
+        rig.server()
+        places = _places(spell(began), spell(began + span * _COPIES / 2))
         with httpx.Client(base_url=rig.http_url, timeout=60) as http:
+            for place in places:  # A server that has just started has no counts yet.
+                _fetch(http, place)
             times = {place: sorted(_fetch(http, place) for _ in range(5)) for place in places}
             middle = statistics.median(each[2] for each in times.values())
             print(
@@ -42,20 +53,35 @@ def _browse(store, url, **settings):
 
 
 def _fill(rig):
-    """Of each hundred jobs, two fail and two are scheduled. Returns the addresses to time."""
-    began = spell(time.time())
+    """Of each hundred jobs, two fail and two are scheduled."""
     rig.client.submit("nothing", id="first", key="rare").result(60)
     fan = {"task": "nothing", "for_each": list(range(_BATCH))}
     rig.client.submit_run({"name": "wide", "steps": {"fan": fan}}, id="wide").result(120)
     rig.client.request("schedules.put", {"name": "s", "every": 5, "job": {"task": "nothing"}})
-    middle = began
-    for batch in range(STORED // _BATCH):
+    for _ in range(STORED // _COPIES // _BATCH):
         jobs = [{"task": "fail", "args": [n]} for n in range(_BATCH // 50)]
         jobs += [{"task": "noop", "delay": 86_400}] * (_BATCH // 50)
         jobs += [{"task": "nothing", "args": [n]} for n in range(_BATCH - len(jobs))]
         rig.client.submit_many(jobs)[-1].result(120)
-        if batch <= STORED // _BATCH // 2:
-            middle = spell(time.time())
+
+
+def _multiply(rig, span):
+    """Copies of those rows, each later than the last: far quicker than running them all."""
+    made = {"id": "id || :suffix", "submitted_at": "submitted_at + :later"}
+    names = schema.jobs.c.keys()[1:]
+    copy = f"""INSERT INTO jobs ({", ".join(names)})
+        SELECT {", ".join(made.get(name, name) for name in names)} FROM jobs
+        WHERE seq <= :last AND key IS NULL AND run_id IS NULL AND schedule IS NULL ORDER BY seq"""
+    last = rig.query("SELECT max(seq) FROM jobs")
+    with rig.engine.begin() as store:
+        for n in range(1, _COPIES):
+            store.execute(sa.text(copy), {"suffix": f"-{n}", "later": n * span, "last": last})
+        if store.dialect.name == "postgresql":  # As its autovacuum soon would.
+            store.execute(sa.text("ANALYZE"))
+    assert rig.query("SELECT count(*) FROM jobs") >= STORED
+
+
+def _places(began, middle):
     filters = [
         *("", "state=succeeded", "state=failed", "state=scheduled", "state=expired"),
         *("task=fail", "task=nobody", "queue=default", "key=rare", "run_id=wide", "schedule=s"),

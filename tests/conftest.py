@@ -2,6 +2,8 @@ import contextlib
 import os
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -24,6 +26,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
+
+
+def pytest_configure(config):
+    """Parallel runners share one private broker: each start takes ten seconds."""
+    if getattr(config.option, "numprocesses", 0) and not GIVEN_URL and not _docker_answers():
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        broker = LocalBroker(Path(stack.enter_context(tempfile.TemporaryDirectory())), RABBITMQ)
+        with contextlib.suppress(ConfigError):  # Each test then says why it has none.
+            broker.start()
+            stack.callback(broker.kill)
+            os.environ["BROKER_SCHED_URL"] = broker.url
+
+
+def pytest_collection_modifyitems(items):
+    """The store's own tests, which start no process, always run on both stores."""
+    for item in items:
+        if "on_both" in item.fixturenames and "postgresql" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

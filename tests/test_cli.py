@@ -103,7 +103,12 @@ def test_an_app_that_does_not_load(lab, source, app, cause):
 
 
 @pytest.mark.parametrize(
-    "command", [["worker", "sample:app"], ["server"], ["setup"], ["submit", "a"]]
+    "command",
+    [
+        ["worker", "sample:app"],
+        *(pytest.param([c], marks=pytest.mark.slow) for c in ("server", "setup")),
+        ["submit", "a"],
+    ],
 )
 def test_a_wrong_broker_is_named_and_its_password_is_not(lab, command):
     parts = urlsplit(lab.url)

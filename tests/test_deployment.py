@@ -100,6 +100,7 @@ def test_the_services_of_compose_run_a_traced_job(lab, compose, postgres):
     assert any(span.name.startswith("process") for span in collector.spans)
 
 
+@pytest.mark.slow
 def test_the_containers_of_the_manifests_answer_their_probes_and_run_a_job(lab, postgres):
     def read(name):
         return list(YAML(typ="safe").load_all(ROOT / "deploy" / name))

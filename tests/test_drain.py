@@ -9,7 +9,7 @@ def test_sigterm_finishes_what_runs_and_starts_nothing_new(lab):
     worker = lab.fleet("--concurrency", 1)
     running, waiting = (lab.client.submit("gated", args=[label]) for label in "ab")
     until(lab.started)
-    worker.popen.terminate()
+    worker.popen.send_signal(signal.SIGTERM)
     worker.says("draining")
     lab.open_gate("open")
     assert worker.popen.wait(30) == 0

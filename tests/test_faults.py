@@ -32,6 +32,7 @@ def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
         assert not trial.run(World(lab, [node]), chosen, jobs=1000, rate=50).breaches
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
     chosen = [harms.kill_broker, harms.restart_postgres, harms.cut_connections]
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:

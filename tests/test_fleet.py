@@ -9,7 +9,7 @@ import msgspec
 
 from broker_sched.cli import checks
 from broker_sched.model.fleet import ServerStatus, WorkerStatus
-from tests.support.lab import until
+from tests.support.lab import QUEUE_TYPE, until
 from tests.support.proxy import refusing_url
 
 
@@ -52,8 +52,9 @@ def test_doctor_leads_from_nothing_to_a_healthy_fleet(lab, cli):
     lab.worker()
     until(lambda: not findings())
     verdicts = {line.split()[1]: line.split()[0] for line in cli("doctor").stdout.splitlines()}
-    named = "broker permissions topology server tracker workers queues clocks"
-    assert verdicts == dict.fromkeys(named.split(), "ok")
+    named = "broker permissions topology priority server tracker workers queues clocks"
+    loose = {"priority": "warning"} if QUEUE_TYPE == "quorum" else {}
+    assert verdicts == dict.fromkeys(named.split(), "ok") | loose
 
 
 def test_doctor_names_a_queue_with_other_arguments(lab, cli):

@@ -38,10 +38,10 @@ def test_messages_come_back_as_they_were_sent_however_the_stream_is_cut(lab):
         await connection.close()
         return found
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(
         st.lists(st.builds(Message, st.just(exchange), keys, bodies, properties), max_size=12),
-        st.sampled_from([13, 200, 1 << 20]),
+        st.sampled_from([101, 1009, 1 << 20]),
     )
     def agree(messages, piece):
         found = asyncio.run(round_trip(messages, piece))

@@ -162,6 +162,7 @@ def test_a_user_who_may_only_publish(broker, own_lab):
     assert "lacks a permission" in lab.cli("worker", "sample:app", url=url).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_broker_is_killed_five_times(broker, own_lab):
     lab = own_lab

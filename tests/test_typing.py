@@ -1,4 +1,6 @@
-from mypy import api
+import os
+import subprocess
+import sys
 
 from tests.support.lab import ROOT
 
@@ -27,9 +29,11 @@ async def main() -> None:
 """
 
 
-def test_mypy_checks_arguments_and_results(monkeypatch):
-    monkeypatch.setenv("MYPYPATH", str(ROOT))
+def test_mypy_checks_arguments_and_results():
     cache = f"--cache-dir={ROOT / '.mypy_cache'}"
-    report, _, _ = api.run(["--strict", "--follow-imports=silent", cache, "-c", PROGRAM])
+    # A process of its own, and the options of `make lint`, whose cache it can then use.
+    command = [sys.executable, "-m", "mypy", "--strict", cache, "-c", PROGRAM]
+    env = {name: value for name, value in os.environ.items() if "COVERAGE" not in name}
+    report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True).stdout
     wrong = [n for n, line in enumerate(PROGRAM.splitlines(), 1) if "# wrong" in line]
     assert [int(line.split(":")[1]) for line in report.splitlines() if ": error" in line] == wrong

@@ -205,7 +205,7 @@ def _table(found: list[dict[str, Any]]) -> None:
         )
         for s in found
     ]
-    output.table(("name", "when", "next", "starts"), rows)
+    output.table(("name", "when", "next, local time", "starts"), rows)
 
 
 def _when(spec: dict[str, Any]) -> str:
