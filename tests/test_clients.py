@@ -24,6 +24,7 @@ from tests.support.lab import until
 from tests.support.proxy import Proxy, refusing_url
 
 
+@pytest.mark.slow
 def test_sharing_between_threads_and_forks(lab):
     script = """
         import os, threading

@@ -52,6 +52,7 @@ TASKS = """
 """
 
 
+@pytest.mark.slow
 def test_dev_is_found_reloads_and_keeps_its_data(lab):
     def write(value):
         (lab.folder / "tasks.py").write_text(textwrap.dedent(TASKS.format(value)))

@@ -68,6 +68,7 @@ def test_a_job_that_runs_through_a_lost_connection_runs_once(lab):
     assert (len(lab.started()), lab.depth(lab.names.queue("default"))) == (2, 0)
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_while_connections_are_cut_under_load(lab):
     proxy = lab.enter_context(Proxy(lab.url))
     jobs = lab.client.submit_many({"task": "sleep", "args": [n, 0.005]} for n in range(3000))

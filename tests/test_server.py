@@ -1,6 +1,7 @@
 import contextlib
 import json
 import sqlite3
+import time
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_large_jobs_and_results_are_all_recorded(lab):
 
 
 def test_junk_is_set_aside_and_its_neighbours_are_recorded(lab):
-    event = {"id": "a", "state": "succeeded", "queue": "default", "finished_at": 1}
+    event = {"id": "a", "state": "succeeded", "queue": "default", "finished_at": time.time()}
     junk = [b"junk", b"[" * 100_000, b'{"worker": "w", "events": [{"id": 1}]}']
     junk.append(
         json.dumps({"worker": "w", "events": [event | {"result": "?"}]})

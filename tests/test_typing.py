@@ -32,7 +32,7 @@ async def main() -> None:
 def test_mypy_checks_arguments_and_results():
     cache = f"--cache-dir={ROOT / '.mypy_cache'}"
     # A process of its own, and the options of `make lint`, whose cache it can then use.
-    command = [sys.executable, "-m", "mypy", "--strict", cache, "-c", PROGRAM]
+    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", cache, "-c", PROGRAM]
     env = {name: value for name, value in os.environ.items() if "COVERAGE" not in name}
     report = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True).stdout
     wrong = [n for n, line in enumerate(PROGRAM.splitlines(), 1) if "# wrong" in line]

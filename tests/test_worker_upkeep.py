@@ -68,6 +68,7 @@ def test_an_ambiguous_option_is_refused(cli, option):
     assert (refused.exit_code, option[0] in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_failures_and_reconnects_leave_no_descriptor_or_thread(lab):
     proxy = lab.enter_context(Proxy(lab.url))
     worker = lab.fleet("--concurrency", "1", url=proxy.url)
