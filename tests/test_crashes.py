@@ -53,6 +53,6 @@ def test_cancelling_a_quorum_consumer_makes_no_job_a_suspect(lab):
         lab.client.request("queues.pause", {"name": "default"})
         worker.says("paused queues: default", pauses + 1)
     assert worker.stop() == 0
-    headers = [lab.receive(handed_back)[0].headers for _ in range(lab.depth(handed_back))]
-    assert headers
+    headers = [lab.receive(handed_back)[0].headers or {} for _ in range(lab.depth(handed_back))]
+    assert any(headers)
     assert not [each for each in headers if "sched-suspect" in each]

@@ -11,7 +11,7 @@ from tests.faults import checker, harms, trial
 from tests.faults.checker import Execution
 from tests.faults.world import World
 from tests.support.cluster import cluster
-from tests.support.lab import RABBITMQ, Lab
+from tests.support.lab import RABBITMQ, Lab, until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -37,6 +37,27 @@ def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
     chosen = [harms.kill_broker, harms.restart_postgres, harms.cut_connections]
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
         assert not trial.run(World(lab, nodes, postgres), chosen, jobs=500, rate=30).breaches
+
+
+@pytest.mark.slow
+def test_what_a_cancelled_consumer_held_comes_back_after_its_node_died(tmp_path):
+    with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
+        lab.settings["queue_type"] = "quorum"
+        lab.server()  # Its node leads the queues, and a new leader would hide the fault.
+        worker = lab.worker(url=nodes[1].url)
+        job = lab.client.submit("gated", args=["a"])
+        until(lab.started)
+        lab.client.request("queues.pause", {"name": "default"})
+        worker.says("paused queues: default")
+        lab.client.submit("noop")
+        until(lambda: lab.depth(lab.names.queue("default")))  # So nobody consumes.
+        nodes[1].kill()
+        worker.stop(signal.SIGKILL)
+        nodes[1].start()
+        lab.client.request("queues.resume", {"name": "default"})
+        lab.open_gate("open")
+        lab.worker()
+        assert job.result(30) == "a"
 
 
 def test_the_checker_catches_a_worker_that_acknowledges_early(lab):

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from broker_sched.amqp.anchor import is_anchor
 from broker_sched.amqp.forwarding import forwarded, pack_properties
 from broker_sched.amqp.topology import Names
 from broker_sched.model import codec, limits
@@ -99,7 +100,8 @@ def _events(arrival: Arrival) -> list[Record]:
 
 
 def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
-    properties = arrival.properties
+    if is_anchor(properties := arrival.properties, arrival.body):
+        return []
     job_id, task, waits = identify(arrival.body, properties.message_id)
     copy = _copy(arrival, job_id or new_id(), task)
     marks = read_marks(properties.headers)

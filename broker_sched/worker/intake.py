@@ -15,7 +15,10 @@ from typing import Any
 import pika
 
 from broker_sched.amqp.acks import Acks
+from broker_sched.amqp.anchor import anchor, is_anchor
 from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.framing import Writer
+from broker_sched.amqp.topology import Names
 from broker_sched.worker.delivery import Delivery
 from broker_sched.worker.pace import MOST_EXTRA, SLOW, Pace
 from broker_sched.worker.slots import Slots
@@ -30,7 +33,7 @@ class Intake:
         self,
         channel: Channel,
         queues: list[str],
-        queue_name: Callable[[str], str],
+        names: Names,
         slots: Slots,
         pace: Pace,
         admit: Callable[[Delivery, bool], None],
@@ -42,7 +45,8 @@ class Intake:
         self.is_draining = False
         self.has_let_go = False
         self._channel = channel
-        self._queues = {queue: queue_name(queue) for queue in queues}
+        self._queues = {queue: names.queue(queue) for queue in queues}
+        self._unanchored = {queue: anchor(names.route, queue) for queue in queues if is_quorum}
         self._paused: set[str] = set()
         self._pause_is_new = False
         self._slots = slots
@@ -79,6 +83,15 @@ class Intake:
             self._paused, self._pause_is_new = paused, True
             self._slots.is_paused = True  # Until their jobs are handed back.
             log.info("paused queues: %s", ", ".join(sorted(paused)) or "none")
+
+    def give_up(self) -> None:
+        """After a lost connection. The broker takes back the rest without waiting for its node."""
+        waiting = self._slots.withdraw()
+        if self._solitary and self._solitary.started_at is None and self._solitary not in waiting:
+            waiting.append(self._solitary)
+        for delivery in waiting:
+            if self._is_quorum and delivery.consumer not in self._consumers:
+                self._hand_back(delivery)
 
     async def has_backlog(self) -> bool:
         counts = [await self._channel.ready_count(name) for name in self._active().values()]
@@ -182,6 +195,9 @@ class Intake:
         if several:  # See each queue's best job before any starts.
             self._slots.is_paused = True
         for queue, name in self._active().items():
+            if message := self._unanchored.pop(queue, None):
+                self._channel.check_open()
+                Writer(self._channel.pika).send([message])
             on_message = functools.partial(self._on_message, queue)
             self._consumers[await self._channel.consume(name, on_message, prefetch)] = name
         self._prefetch = prefetch
@@ -217,7 +233,11 @@ class Intake:
     def _on_message(
         self, queue: str, _: object, method: Any, properties: pika.BasicProperties, body: bytes
     ) -> None:
-        self._admit(Delivery(self.acks, method, queue, properties, body), method.redelivered)
+        delivery = Delivery(self.acks, method, queue, properties, body)
+        if is_anchor(properties, body):
+            self.acks.ack([delivery.tag])
+            return
+        self._admit(delivery, method.redelivered)
         if not self._fill_is_due:  # After the whole read, so that its best job goes first.
             self._fill_is_due = True
             asyncio.get_running_loop().call_soon(self._fill)
