@@ -31,6 +31,16 @@ def test_a_rate_holds_across_workers_and_after_they_were_down(on_both):
     assert min(later - earlier for earlier, later in zip(starts, starts[10:], strict=False)) > 0.95
 
 
+def test_a_rate_holds_while_a_child_process_is_slow_to_start(lab):
+    lab.fleet()
+    (lab.folder / "slow-start").touch()
+    for job in lab.client.submit_many({"task": "rated.in.child", "args": [n]} for n in range(2)):
+        job.result(60)
+    first, second = lab.ledger()
+    assert (first["label"], second["label"]) == (0, 1)
+    assert second["at"] - first["at"] > 0.95
+
+
 def test_one_job_at_a_time_per_customer_by_priority(on_both):
     lab = on_both
     lab.fleet()

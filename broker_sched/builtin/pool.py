@@ -43,7 +43,8 @@ class ProcessExecutor:
     async def run(self, execution: Execution) -> Outcome:
         if self._setup is None:
             return failure(Reason.CRASHED, NOT_IMPORTABLE)
-        child = self._take_idle() or _Child()
+        with execution.untimed():
+            child = self._take_idle() or _Child()
         try:
             if not child.is_ready:
                 with execution.untimed():

@@ -31,6 +31,7 @@ class Execution:
     _step: str | None = None
     _deadline: asyncio.Timeout | None = None
     _refusal: InvalidJob | None = None
+    _on_untimed: Callable[[bool], None] | None = None
 
     def __init__(
         self, task: TaskDefinition, job: Job, current: CurrentJob, max_result_size: int
@@ -61,16 +62,16 @@ class Execution:
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
         """Stops the job's timeout while the executor gets ready, for example starts a process."""
-        deadline, loop = self._deadline, asyncio.get_running_loop()
-        if deadline is None or (when := deadline.when()) is None:
+        loop, when = asyncio.get_running_loop(), self._deadline and self._deadline.when()
+        with contextlib.ExitStack() as stack:
+            if self._on_untimed is not None:
+                self._on_untimed(True)
+                stack.callback(self._on_untimed, False)
+            if (deadline := self._deadline) is not None and when is not None:
+                left = when - loop.time()
+                deadline.reschedule(None)
+                stack.callback(lambda: deadline.reschedule(loop.time() + left))
             yield
-            return
-        left = when - loop.time()
-        deadline.reschedule(None)
-        try:
-            yield
-        finally:
-            deadline.reschedule(loop.time() + left)
 
 
 Wrapper = Callable[[Execution], contextlib.AbstractContextManager[object] | None]

@@ -1,5 +1,6 @@
 """A job message in this worker's hands, from its arrival to its acknowledgement."""
 
+import functools
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ class Delivery:
     is_cancelled = False
     saw_cancel = False
     has_begun = False
+    _is_getting_ready = False
     expires_at: float | None = None
     span: Any = None
     traceparent: str | None = None
@@ -89,6 +91,13 @@ class Delivery:
         return max(round(self.started_at - ready / 1000, 4), 0)
 
     @property
+    def may_show_as_running(self) -> bool:
+        if self.is_anonymous:  # It would get another id after a crash, and leave this row running.
+            return False
+        # A rate limit's period must not begin while a child process is still starting.
+        return not self.marks.granted or (self.has_begun and not self._is_getting_ready)
+
+    @property
     def fingerprint(self) -> tuple[object, ...]:
         """Equal for a message and its redelivery."""
         asked = self.properties
@@ -120,7 +129,11 @@ class Delivery:
             self._note,
             self._ask_if_cancelled,
         )
-        return Execution(task, job, current, max_result_size)
+        execution = Execution(task, job, current, max_result_size)
+        self.has_begun = True
+        if self.marks.granted:
+            execution._on_untimed = functools.partial(setattr, self, "_is_getting_ready")
+        return execution
 
     def _ask_if_cancelled(self) -> bool:
         self.saw_cancel = self.is_cancelled

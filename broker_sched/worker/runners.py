@@ -114,7 +114,6 @@ class _LoopRunner:
 
     async def _run(self, delivery: Delivery) -> None:
         execution = delivery.execution(self._max_result_size)
-        delivery.has_begun = True
         if (outcome := delivery.veto()) is None:
             if self._escort is not None:
                 self._escort.begin(delivery, execution, in_child=self._in_child)

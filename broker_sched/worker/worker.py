@@ -180,8 +180,7 @@ class Worker:
             return  # Progress must not pile up while the broker is away or blocks.
         for delivery in self.slots.running():
             is_news = not delivery.updates or delivery.progress is not delivery.reported
-            # A job with no id would get another one after a crash, and leave this row running.
-            if is_news and not delivery.is_anonymous:
+            if is_news and delivery.may_show_as_running:
                 delivery.reported = delivery.progress
                 self._settler.report(consequences.running(delivery))
                 delivery.updates += 1
@@ -208,7 +207,7 @@ class Worker:
             wire = await self._link.get()
             channel = wire.channel
             intake = self._intake = Intake(
-                *(channel, self._queues, self._names.queue, self.slots, self._pace),
+                *(channel, self._queues, self._names, self.slots, self._pace),
                 *(self._admit, self._hand_back),
                 is_quorum=self._settings.queue_type == "quorum",
             )
@@ -232,7 +231,7 @@ class Worker:
                 log.warning("worker %s lost the broker: %s", self._name, lost)
                 is_refused = lost.code is not None
             await self._link.close()
-            self.slots.withdraw()  # The broker has taken them back.
+            intake.give_up()
             self._redeliveries.connection_lost(list(intake.acks.unsettled.values()))
             if is_refused:  # A queue is missing, or this node has no replica of the stream.
                 self._link.try_next_url()

@@ -1,6 +1,7 @@
 """Tasks for tests that run real worker processes. They keep a ledger outside the scheduler."""
 
 import asyncio
+import contextlib
 import ctypes
 import json
 import logging
@@ -31,6 +32,9 @@ def note(kind, label=None):
 def open_pool():
     resources["pool"] = os.getpid()
     note("hook-start")
+    with contextlib.suppress(FileNotFoundError):
+        (LAB / "slow-start").unlink()
+        time.sleep(2)
 
 
 @app.on_worker_stop
@@ -247,3 +251,8 @@ def exclusive(label, customer="a", gate="open"):
 )
 def both(label, customer):
     return sleep(label, 0.02)
+
+
+app.task(name="rated.in.child", executor="process", limits=[Limit("child", rate="1/s")])(
+    sleep.__wrapped__
+)
