@@ -107,7 +107,8 @@ def _ticks(verdict, load, executions, rows):
     stored = Counter(row.tick for row in rows.values() if row.task == "tick")
     due = {*range(math.ceil(load.began), int(load.ended) - 1), *stored}
     verdict.figures["ticks"] = len(due)
-    verdict.breach("tick without exactly one job", (t for t in due if not ran[t] == stored[t] == 1))
+    counts = ((tick, f"stored {stored[tick]}, ran {ran[tick]}") for tick in due)
+    verdict.breach("tick without exactly one job", (c for c in counts if c[1] != "stored 1, ran 1"))
 
 
 def _duplicates(verdict, by_job, is_near_a_fault):

@@ -5,9 +5,11 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from random import Random
 
 from broker_sched import BrokerSchedError, SubmitUnconfirmed
+from tests.support.lab import until
 
 PARENTS = {
     "first": [],
@@ -41,7 +43,13 @@ class Load:
             for submitter in submitters:
                 submitter.result()
         self.ended = time.time()
+        # A pause drops the ticks that are overdue, and after a fault the clock may be behind.
+        until(lambda: self._last_tick() >= self.ended - 1, 120)
         self._lab.client.request("schedules.pause", {"name": "tick"})
+
+    def _last_tick(self):
+        latest = self._lab.client.request("schedules.get", {"name": "tick"})["last_tick"]
+        return datetime.fromisoformat(latest).timestamp() if latest else 0
 
     def _jobs(self, client):
         numbers = itertools.count()
