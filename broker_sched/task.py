@@ -108,6 +108,11 @@ class Task(Generic[P, Called, R]):
         """Cancels this task's job with that key, even if it has not arrived yet."""
         return self._client().cancel(self.name, key=key)
 
+    async def cancel_async(self, *, key: str) -> CancelOutcome:
+        return await self._client()._call(
+            lambda session: session.cancel("jobs.cancel", task=self.name, key=key)
+        )
+
     def _draft(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Draft:
         args, kwargs = self._definition.signature.dump(args, kwargs)
         job = replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())

@@ -1,3 +1,5 @@
+import asyncio
+
 """Times and keys."""
 
 import json
@@ -102,7 +104,7 @@ def test_payment_cancels_an_orders_timeout_by_its_key(on_both):
     with app.running():
         paid = expire.options(delay=1800, key="order-1").submit(1)
         assert expire.cancel(key="order-1") == "cancelled"
-        assert expire.cancel(key="order-1") == "already_finished"
+        assert asyncio.run(expire.cancel_async(key="order-1")) == "already_finished"
         assert expire.cancel(key="order-2") == "pending"
         overtaken = expire.options(key="order-2").submit(2)
         expire.options(delay=0.05, key="order-3").submit(3).result(30)
