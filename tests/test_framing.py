@@ -3,12 +3,12 @@
 import asyncio
 import json
 
+import pika
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.framing import Writer
-from broker_sched.amqp.wire import send
 from broker_sched.model.message import Message
 
 bodies = st.binary(max_size=40) | st.sampled_from([131_063, 131_064, 131_065, 300_000]).map(bytes)
@@ -32,8 +32,9 @@ def test_messages_come_back_as_they_were_sent_however_the_stream_is_cut(lab):
         await channel.call(channel.pika.queue_bind, queue, exchange)
         await channel.consume(queue, lambda _, *delivery: arrived.put_nowait(delivery), 0)
         Writer(channel.pika).send(messages)
-        for message in messages:
-            send(channel, message)
+        for m in messages:
+            as_given = pika.BasicProperties(**m.properties)
+            channel.pika.basic_publish(m.exchange, m.routing_key, m.body, as_given)
         found = [await asyncio.wait_for(arrived.get(), 30) for _ in messages * 2]
         await connection.close()
         return found

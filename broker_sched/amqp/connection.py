@@ -26,15 +26,6 @@ CLOSE_TIMEOUT = 2
 OnMessage = Callable[[Any, Any, pika.BasicProperties, bytes], None]
 
 
-class _PikaConnection(QuickConnection):
-    def _adapter_emit_data(self, data: bytes) -> None:
-        try:
-            super()._adapter_emit_data(data)
-        except RuntimeError:
-            # uvloop stops watching a socket that was reset, also before pika has read up to there.
-            self._terminate_stream(exceptions.StreamLostError("the connection was reset"))
-
-
 class Connection:
     """One connection. Whatever uses it ends with it, and recovery opens another."""
 
@@ -43,7 +34,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
         self.closed: asyncio.Future[Lost] = self._loop.create_future()
-        self._pika = _PikaConnection(
+        self._pika = QuickConnection(
             _parameters(url, name),
             on_open_callback=lambda _: settle(self._opened, None),
             on_open_error_callback=self._on_closed,
@@ -106,9 +97,7 @@ class Connection:
         await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)
 
     def abort(self, why: str = "the connection was given up") -> None:
-        if not self._pika.is_closed:
-            # pika has no public way to drop a connection whose peer does not answer.
-            self._pika._terminate_stream(exceptions.StreamLostError(why))
+        self._pika.abort(why)
 
     def _on_alarm(self, _: object, frame: Any) -> None:
         self.blocked = getattr(frame.method, "reason", None)

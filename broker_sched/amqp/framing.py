@@ -4,13 +4,15 @@ Left to pika, their frames cost as much as all the rest of a short job. Jobs in 
 the same route and properties, so pika still decodes and encodes those, but only when they change.
 """
 
+import contextlib
+import functools
 import struct
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import pika
-from pika import frame, spec
+from pika import exceptions, frame, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 
 from broker_sched.model.message import Message
@@ -41,6 +43,28 @@ class QuickConnection(AsyncioConnection):
         self._routes: dict[bytes, tuple[Any, Any, Any]] = {}
         self._last_read = b"", pika.BasicProperties()
         super().__init__(*args, **kwargs)
+
+    def send_at_once(self, data: bytes) -> None:
+        """pika would first ask the loop whether the socket has room, which it mostly has."""
+        transport: Any = self._transport
+        if self.params.ssl_options is None and not transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):  # pika meets it again, and knows what to do.
+                data = data[transport._sock.send(data) :]
+        if data:
+            self._adapter_emit_data(data)
+
+    def _adapter_emit_data(self, data: bytes) -> None:
+        try:
+            super()._adapter_emit_data(data)
+        except RuntimeError:
+            # uvloop stops watching a socket that was reset, also before pika has read up to there.
+            # Not now: a heartbeat that is being sent would set its timer again.
+            self._adapter_call_later(0, functools.partial(self.abort, "the connection was reset"))
+
+    def abort(self, why: str) -> None:
+        """pika has no public way to drop a connection whose peer does not answer."""
+        if not self.is_closed:
+            self._terminate_stream(exceptions.StreamLostError(why))
 
     def _on_data_available(self, data_in: bytes) -> None:
         if not self._unread and (not self.is_open or self._frame_buffer):
@@ -128,4 +152,4 @@ class Writer:
                 part = body[start : start + longest]
                 pieces += (_START.pack(spec.FRAME_BODY, number, len(part)), part, _END)
         if pieces:
-            self._connection._output_marshaled_frames([b"".join(pieces)])
+            self._connection.send_at_once(b"".join(pieces))

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
-import pika
 from pika.spec import Basic
 
 from broker_sched.amqp.connection import Channel, Connection, settle
@@ -108,13 +107,3 @@ class PublishingWire(Wire):
         for flight, _ in self._pending.values():
             settle(flight.answered, closed.result())
         self._pending.clear()
-
-
-def send(channel: Channel, message: Message) -> None:
-    channel.pika.basic_publish(
-        message.exchange,
-        message.routing_key,  # type: ignore[arg-type]  # pika takes bytes too.
-        message.body,
-        pika.BasicProperties(**message.properties),
-        mandatory=not message.best_effort,
-    )

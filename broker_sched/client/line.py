@@ -6,9 +6,10 @@ from typing import Protocol
 
 from broker_sched.amqp.connection import Channel, Connection, settle
 from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.framing import Writer
 from broker_sched.amqp.link import Closable
 from broker_sched.amqp.topology import Declaration
-from broker_sched.amqp.wire import Batch, PublishingWire, send
+from broker_sched.amqp.wire import Batch, PublishingWire
 from broker_sched.client.envelopes import DIRECT_REPLY
 from broker_sched.model.message import Message
 
@@ -83,7 +84,7 @@ class PikaLine(PublishingWire):
 
     async def ask(self, request: Message) -> bytes:
         channel, answers = await self._reply_channel()
-        return await answers.expect(request, lambda: send(channel, request))
+        return await answers.expect(request, lambda: Writer(channel.pika).send([request]))
 
     async def is_blocked(self) -> bool:
         return self.connection.blocked is not None

@@ -12,10 +12,12 @@ import pika
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.connection import Channel
-from broker_sched.loops import first_of
+from broker_sched.loops import first_of, wait_for
 from broker_sched.settings import MIB
 
 _PREFETCH = 2048
+# A commit for each copy would take more processor time than its submit does.
+_LINGER = 0.05
 _BATCH_BYTES = 2 * MIB
 _MOST_HELD_BYTES = 8 * MIB
 
@@ -31,7 +33,10 @@ class Arrival(msgspec.Struct, gc=False):
 
 
 class Feed:
-    def __init__(self, channel: Channel, queue: str) -> None:
+    def __init__(self, channel: Channel, queue: str, can_wait: str | None = None) -> None:
+        """What came through the exchange `can_wait` lingers until somebody needs it."""
+        self._can_wait = can_wait
+        self._is_urgent = asyncio.Event()
         self.acks: Acks[None] = Acks(channel)
         self._channel = channel
         self._queue = queue
@@ -51,6 +56,7 @@ class Feed:
             # This may count a message twice, or one that then expires: so count again when idle.
             ready = await self._channel.ready_count(self._queue)
             goal = min(goal, self._received + ready)
+            self._is_urgent.set()
             async with self._progress:
                 while self._settled < min(goal, self._received):
                     await self._progress.wait()
@@ -58,6 +64,7 @@ class Feed:
     async def settled(self) -> None:
         await self._channel.ready_count(self._queue)  # What is on its way here arrives first.
         goal = self._received
+        self._is_urgent.set()
         async with self._progress:
             await self._progress.wait_for(lambda: self._settled >= goal)
 
@@ -90,6 +97,8 @@ class Feed:
         self._received += 1
         self._held_bytes += len(body)
         self._arrived.set()
+        if method.exchange != self._can_wait or len(self._inbox) >= _PREFETCH // 4:
+            self._is_urgent.set()
         if self._held_bytes > _MOST_HELD_BYTES:
             self._is_full.set()
 
@@ -98,10 +107,14 @@ class Feed:
             while not self._inbox:
                 self._arrived.clear()
                 await self._arrived.wait()
+            if not self._is_urgent.is_set() and self._held_bytes < _BATCH_BYTES:
+                await wait_for(self._is_urgent, _LINGER)
             batch, size = [], 0
             while self._inbox and size < _BATCH_BYTES:
                 batch.append(self._inbox.popleft())
                 size += len(batch[-1].body)
+            if not self._inbox:
+                self._is_urgent.clear()
             await settle(batch)
             self._held_bytes -= size
             self._settled += len(batch)

@@ -26,7 +26,7 @@ class Tracker:
         names: Names,
         turns: Turns,
     ) -> None:
-        self._news = Feed(channels[0], names.tracker)
+        self._news = Feed(channels[0], names.tracker, can_wait=names.jobs)
         self._dead = Feed(channels[1], names.dead)
         self._names = names
         self._turns = turns
