@@ -20,3 +20,8 @@ def read_priority(value: int | str) -> int:
             f"priority must be 1 to 10, low, medium, high or critical, not {str(value)[:40]!r}"
         )
     return number
+
+
+def from_property(priority: int | None) -> int:
+    """AMQP's property may be missing, or as high as 255."""
+    return min(priority or Priority.MEDIUM.value, Priority.CRITICAL.value)

@@ -17,7 +17,7 @@ from broker_sched.model.job import identify, new_id, read_job
 from broker_sched.model.marks import read_marks, submitted_at
 from broker_sched.model.message import reply
 from broker_sched.model.outcome import Error, clip, failure
-from broker_sched.model.priority import Priority
+from broker_sched.model.priority import from_property
 from broker_sched.model.states import Reason, State
 from broker_sched.model.traces import traceparent_in
 from broker_sched.server.feed import Arrival
@@ -58,9 +58,7 @@ def _admission(arrival: Arrival, job_id: str) -> Held:
     row = held(
         *(job, job_id, submitted_at(headers, properties.timestamp, time.time())),
         queue=_text(arrival.routing_key),
-        priority=int(
-            job.priority or min(properties.priority or Priority.MEDIUM, Priority.CRITICAL)
-        ),
+        priority=int(job.priority or from_property(properties.priority)),
         generation=marks.generation,
         attempt=marks.attempt,
         phase=phase_of_restart(marks.restarts + 1),

@@ -8,7 +8,7 @@ from broker_sched.model.control import Filter, PickJob
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.events import PHASE_DEAD_LETTER
 from broker_sched.model.notices import RUN
-from broker_sched.model.priority import Priority
+from broker_sched.model.priority import from_property
 from broker_sched.model.states import State
 from broker_sched.store import cancelling, reading, release, runs
 from broker_sched.store.schema import aliases, askers, failed_attempts, jobs, notices, steps
@@ -56,7 +56,7 @@ def retry_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | N
     again = [row for row in rows if row.run_id is None and row.body is not None]
     for row in again:
         row.generation, row.attempt, row.phase, row.is_open = row.generation + 1, 1, 0, True
-        row.priority = min(row.priority or Priority.MEDIUM.value, Priority.CRITICAL.value)
+        row.priority = from_property(row.priority)
         row.needs = None  # A worker asks again, with the limits as they are now.
     release.advance(turn, again[::-1])
     total = len(again)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from broker_sched.model.control import Filter
 from broker_sched.model.events import PHASE_ENDED, phase_of_restart
-from broker_sched.model.priority import Priority
+from broker_sched.model.priority import from_property
 from broker_sched.model.states import State
 from broker_sched.store import release
 from broker_sched.store.schema import jobs, slots
@@ -48,7 +48,7 @@ def resend_some(turn: Turn, ranks: Mapping[int, int]) -> int:
         if row.phase == PHASE_ENDED:  # What was lost is its retry.
             row.attempt, row.phase = row.attempt + 1, 0
         row.phase = phase_of_restart(row.phase // phase_of_restart(1) + 1)
-        row.priority = min(row.priority or Priority.MEDIUM.value, Priority.CRITICAL.value)
+        row.priority = from_property(row.priority)
         row.is_open, row.needs = True, None
     for granted in (True, False):
         alike = [r for r in rows if ((r.id, r.generation, r.attempt) in held) is granted]
