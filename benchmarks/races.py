@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import uuid
 import psutil
 
 from benchmarks.rig import open_channel, peak_megabytes, until
+from tests.support.ports import free_port
 
 OURS = "ours"
 
@@ -97,8 +97,7 @@ def _fill(rig, contender, task):
 def _redis(rig):
     if not shutil.which("redis-server"):
         sys.exit("Celery's chord needs redis-server on PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(free_port())
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
     process = rig.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     rig.callback(process.terminate)

@@ -1,7 +1,6 @@
 """TLS, virtual hosts, odd passwords, and the least permissions that the manual names."""
 
 import json
-import socket
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +10,7 @@ from broker_sched import BrokerUnavailable, Client, ConfigError
 from tests.support.clients import either_client
 from tests.support.lab import Lab
 from tests.support.pages import blocks
+from tests.support.ports import free_port
 
 PASSWORD = "p@ss:w/o?r#d,%é"
 VHOST = "shop/eu 1"
@@ -28,8 +28,7 @@ class Site:
             issued = authority.issue_cert(host, common_name=name)
             issued.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
             issued.private_key_pem.write_to_path(folder / f"{name}.key")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.config = f"""
             listeners.ssl.1 = 127.0.0.1:{self.port}
             ssl_options.cacertfile = {folder}/ca.pem

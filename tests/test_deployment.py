@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -16,6 +15,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.local.install import installed
 from tests.support.lab import COMMAND, ROOT, Process, missing, until
 from tests.support.otlp import Collector
+from tests.support.ports import free_port
 
 
 @pytest.fixture
@@ -32,17 +32,12 @@ def compose(lab):
     return json.loads(checked.stdout)["services"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
-
-
 class Host:
     """Stands for the container network."""
 
     def __init__(self, lab, changes):
         self.lab = lab
-        self.changes = {r"\b8081\b": free_port(), r"\b8082\b": free_port()}
+        self.changes = {r"\b8081\b": str(free_port()), r"\b8082\b": str(free_port())}
         self.changes |= {r"0\.0\.0\.0": "127.0.0.1"} | changes
 
     def here(self, text):

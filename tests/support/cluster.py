@@ -2,18 +2,17 @@
 
 import contextlib
 import secrets
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from broker_sched.local.broker import LocalBroker
 from broker_sched.local.install import rabbitmq_folders
+from tests.support.ports import free_port
 
 
 @contextlib.contextmanager
 def cluster(folder, version):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(free_port())
     # One port mapper for all, which outlives each node.
     mapper = [rabbitmq_folders(version)[-1] / "epmd", "-port", port, "-address", "127.0.0.1"]
     names = [f"node{n}@localhost" for n in (1, 2, 3)]

@@ -1,36 +1,40 @@
-"""Starts `broker-sched` by forking a process that has done the imports.
+"""Starts `broker-sched`, and a worker's first process, by forking one that has done the imports.
 
-It is a real process all the same. The imports would otherwise take half of the suite's time.
+They are real processes all the same. The imports would otherwise take half of the suite's time.
 """
 
 import atexit
+import logging
 import multiprocessing
 import os
+import runpy
+import signal
 import subprocess
 import sys
 
+from broker_sched import processes
+
 _context = multiprocessing.get_context("forkserver")
+_OURS = ("app", "cli.main", "cli.output", "web.serving", "web.process", "worker.worker")
 _context.set_forkserver_preload(
-    [
-        *(f"broker_sched.{name}" for name in ("app", "cli.main", "cli.output", "web.serving")),
-        *("broker_sched.web.process", "psycopg", "sqlalchemy.dialects.sqlite", __name__),
-    ]
+    [*(f"broker_sched.{name}" for name in _OURS), "psycopg", "sqlalchemy.dialects.sqlite", __name__]
 )
+_spawn = processes.spawn
 
 
 class Forked:
-    """What the tests use of `subprocess.Popen`."""
+    """What the tests and a supervisor use of `subprocess.Popen`."""
 
-    def __init__(self, args, folder, env, log):
+    def __init__(self, context, target, args, *more):
         self.args = ["broker-sched", *args]
-        self._process = _context.Process(target=_run, args=(args, folder, env, log))
+        self._process = context.Process(target=target, args=(args, *more))
         self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
         return self._process.exitcode
 
-    def wait(self, seconds):
+    def wait(self, seconds=None):
         self._process.join(seconds)
         if self.poll() is None:
             raise subprocess.TimeoutExpired(self.args, seconds)
@@ -39,6 +43,10 @@ class Forked:
     def send_signal(self, number):
         if self.poll() is None:
             os.kill(self.pid, number)
+
+
+def fork(args, folder, env, log):
+    return Forked(_context, _run, args, folder, env, log)
 
 
 def _run(args, folder, env, log):
@@ -52,7 +60,26 @@ def _run(args, folder, env, log):
     os.environ.clear()
     os.environ.update(env)
     sys.path[:0] = [str(folder), *env["PYTHONPATH"].split(os.pathsep)]
+    if args[0] == "worker" and not {"--probes", "--max-memory"} & set(args):
+        processes.spawn = _fork_once
     try:
         main(args, "broker-sched")
+    finally:
+        atexit._run_exitfuncs()
+
+
+def _fork_once(module, *args, pass_fds):
+    processes.spawn = _spawn
+    return Forked(multiprocessing.get_context("fork"), _run_module, [module, *args])
+
+
+def _run_module(args):
+    os.setsid()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    logging.root.handlers.clear()
+    sys.argv = [args[0], str(os.getppid()), *args[1:]]
+    try:
+        runpy.run_module(args[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()

@@ -21,7 +21,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.local.install import DEFAULT_VERSION
 from broker_sched.local.scratch import new_namespace, remove_namespace
 from broker_sched.model.states import FINAL_STATES
-from tests.support.forking import Forked
+from tests.support.forking import fork
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "broker_sched"]
@@ -55,7 +55,7 @@ class Process:
         self._log = log
         if command[: len(COMMAND)] == COMMAND and command[3] in ("server", "worker") and may_fork:
             log.touch()
-            self.popen = Forked(command[3:], folder, env, log)
+            self.popen = fork(command[3:], folder, env, log)
             return
         with log.open("wb") as output:
             self.popen = subprocess.Popen(

@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import psycopg
 
 from tests.support.lab import missing, until
+from tests.support.ports import free_port
 
 
 class Postgres:
@@ -24,8 +24,7 @@ class Postgres:
         self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
         if self._user:
             shutil.chown(self._folder, self._user)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._port = free_port()
         self._run("initdb", "-U", "test", "-A", "trust", "-E", "UTF8", "--locale=C", "-N").wait()
         self.start()
         return self
