@@ -13,8 +13,8 @@ from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
     **{name: functools.partial(peers.run, race) for name, race in peers.RACES.items()},
-    **{f.__name__: f for f in (costs.overhead, costs.tracker, costs.quorum, costs.tracing)},
-    "scaling": costs.scaling,
+    **{f.__name__: f for f in (costs.overhead, costs.confirm, costs.tracker)},
+    **{f.__name__: f for f in (costs.quorum, costs.tracing, costs.scaling)},
     "memory": memory.run,
     "leak": upkeep.leak,
     "probe": upkeep.probe,

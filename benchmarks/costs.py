@@ -1,16 +1,18 @@
 """What our own parts cost, and how they scale."""
 
+import json
 import shlex
 import statistics
 import subprocess
 import sys
 import time
 
+import pika
 import psutil
 
 from benchmarks import races
 from benchmarks.peers import ROUNDS
-from benchmarks.rig import Rig, until
+from benchmarks.rig import Rig, open_channel, until
 from tests.support.httpd import Httpd
 from tests.support.postgres import Postgres
 
@@ -30,6 +32,37 @@ def overhead(url):
         for name, process in parts.items():
             spent = sum(process.cpu_times()[:2]) - before[name]
             print(f"{name}: {spent / JOBS * 1e6:.0f} µs of processor time a job")
+
+
+def confirm(url):
+    """Where the time of one confirmed submit goes. Each way adds a part to the one before."""
+
+    def rate(*, is_copied=True, has_server=True, is_ours=False):
+        with Rig(url, 1_000) as rig:
+            rig.client.submit("nothing")  # It declares.
+            if has_server:
+                rig.server()
+            rig.callback((channel := open_channel(url)).connection.close)
+            channel.confirm_delivery()
+            exchange = f"{rig.namespace}.{'jobs' if is_copied else 'route'}"
+            properties = pika.BasicProperties(delivery_mode=2, priority=4)
+            began = time.perf_counter()
+            for n in range(rig.jobs):
+                if is_ours:
+                    rig.client.submit("noop")
+                else:
+                    body = json.dumps({"task": "noop", "id": str(n)})
+                    channel.basic_publish(exchange, "default", body, properties)
+            return rig.jobs / (time.perf_counter() - began)
+
+    _compare(
+        {
+            "bare pika": lambda: rate(is_copied=False, has_server=False),
+            "+ the copy": lambda: rate(has_server=False),
+            "+ a server": rate,
+            "+ our client": lambda: rate(is_ours=True),
+        }
+    )
 
 
 def tracker(url):

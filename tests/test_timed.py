@@ -1,7 +1,6 @@
-import asyncio
-
 """Times and keys."""
 
+import asyncio
 import json
 import threading
 import time
