@@ -183,8 +183,8 @@ class App(BaseApp):
         """Starts a workflow. Returns once a server has stored all of it."""
         return self._client().submit_run(workflow, params, id=id, key=key, meta=meta)
 
-    def run(self, run_id: object) -> RunHandle:
-        return self._client().run(run_id)
+    def get_run(self, run_id: object) -> RunHandle:
+        return self._client().get_run(run_id)
 
     def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
         return self._client().stats(window=window, queue=queue)

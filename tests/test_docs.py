@@ -43,7 +43,7 @@ def test_the_wordcount_example_and_its_schedule(lab):
     lab.worker(app="wordcount:app")
     assert lab.run(sys.executable, "wordcount.py", ".").stdout == "{'queue': 3, 'retry': 1}\n"
     (run_id,) = lab.client.request("schedules.trigger", {"name": "weekly-report"})["ids"]
-    assert "top" in lab.client.run(run_id).result(30)
+    assert "top" in lab.client.get_run(run_id).result(30)
 
 
 def test_the_tests_in_the_page_on_testing(lab):

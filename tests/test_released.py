@@ -40,7 +40,7 @@ def test_what_a_release_stored_and_queued_goes_on(broker_url, tmp_path, file):
         assert "attempt 1 of retried" in job("retried").status().attempts[0].error.traceback
         assert lab.ended("dead-lettered")["error"]["type"] == "SystemExit"
         assert job("cancelled").status().state == job("doomed").status().state == "cancelled"
-        assert client.run("running-run").result(30) == {"a": 2, "b": 2}
+        assert client.get_run("running-run").result(30) == {"a": 2, "b": 2}
         assert until(lambda: client.request("schedules.get", {"name": "yearly"})["paused"])
         assert [q["name"] for q in client.request("queues.list")["queues"] if q["paused"]] == [
             "later"
@@ -48,7 +48,7 @@ def test_what_a_release_stored_and_queued_goes_on(broker_url, tmp_path, file):
 
         lab.open_gate("mend")
         client.request("dead.replay", {"ids": ["failed"]})
-        client.run("failed-run").resume()
+        client.get_run("failed-run").resume()
         job("alias").move(delay=0)
         assert (job("failed").result(30), job("scheduled").result(30)) == ("mended", 4)
-        assert client.run("failed-run").result(30)["join"] == [1, "mended"]
+        assert client.get_run("failed-run").result(30)["join"] == [1, "mended"]

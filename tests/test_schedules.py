@@ -106,7 +106,7 @@ def test_a_tick_in_line_can_be_read_and_cancelled(on_both, kind):
     lab.fleet()
     job = {"task": "gated", "args": ["x"]}
     work = job if kind == "job" else {"name": "w", "steps": {"a": job}}
-    find = lab.client.job if kind == "job" else lab.client.run
+    find = lab.client.job if kind == "job" else lab.client.get_run
     for name in ("kept", "removed"):
         lab.client.request(
             "schedules.put", {"name": name, "cron": "@yearly", kind: work, "overlap": "queue"}

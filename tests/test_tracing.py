@@ -279,7 +279,7 @@ def test_a_join_links_to_each_item_and_a_resume_stays_in_the_trace(fleet, collec
     failed, *_ = collector.trace(trace_id, 7)
     assert (failed.has_failed, failed.attributes["broker_sched.state"]) == (True, "failed")
     fleet.open_gate("resume")
-    fleet.client.run(summary["id"]).resume()
+    fleet.client.get_run(summary["id"]).resume()
     spans = collector.trace(trace_id, 14)
     (resumed,) = (span for span in spans if span.name == "run fan" and span is not failed)
     assert (resumed.parent, resumed.has_failed) == (failed.id, False)
@@ -291,7 +291,7 @@ def test_a_join_links_to_each_item_and_a_resume_stays_in_the_trace(fleet, collec
 def test_a_cancelled_run_ends_its_span(fleet, collector):
     flow = {"name": "later", "steps": {"a": {"task": "noop", "delay": 600}}}
     summary, trace_id = request(fleet, "runs.submit", flow)
-    fleet.client.run(summary["id"]).cancel()
+    fleet.client.get_run(summary["id"]).cancel()
     (run,) = collector.trace(trace_id, 1)
     assert (run.attributes["broker_sched.state"], run.has_failed) == ("cancelled", False)
 

@@ -43,7 +43,7 @@ def test_map_reduce_built_in_python(on_both):
         assert app.submit_run(flow, {"count": 0}).result(30)["merge"][0] == []
         unwatched = app.submit_run(flow)
     with app.running():
-        assert app.run(unwatched.id).status().state == "succeeded"
+        assert app.get_run(unwatched.id).status().state == "succeeded"
 
 
 def test_a_child_does_not_wait_for_its_parents_level(lab):

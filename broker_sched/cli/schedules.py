@@ -146,8 +146,8 @@ _simple(
 
 @schedules.command()
 @_name
-@click.option("--since", "--from", required=True, callback=options.moment, help="2d, or a time.")
-@click.option("--until", "--to", default="0s", callback=options.moment, show_default="now")
+@click.option("--since", required=True, callback=options.moment, help="2d, or a time.")
+@click.option("--until", default="0s", callback=options.moment, show_default="now")
 @options.as_json
 def backfill(as_json: bool, **params: Any) -> None:
     """Fire the ticks of a past range that have no job yet, and print their ids."""

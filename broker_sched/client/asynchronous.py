@@ -74,7 +74,7 @@ class AsyncClient:
         request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
         return runs.AsyncRunHandle(self, await self._call(lambda s: runs.submit(s, request)))
 
-    def run(self, run_id: object) -> runs.AsyncRunHandle:
+    def get_run(self, run_id: object) -> runs.AsyncRunHandle:
         return runs.AsyncRunHandle(self, checked_id(run_id))
 
     async def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:

@@ -108,7 +108,7 @@ class Client:
         request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
         return runs.RunHandle(self, self._run(lambda session: runs.submit(session, request)))
 
-    def run(self, run_id: object) -> runs.RunHandle:
+    def get_run(self, run_id: object) -> runs.RunHandle:
         return runs.RunHandle(self, checked_id(run_id))
 
     def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
