@@ -82,12 +82,12 @@ def _recorded(metrics: Metrics) -> Iterator[Metric]:
 
 
 def _of_tracker(server: ServerStatus) -> Iterator[Metric]:
-    for name, meaning, value in (
-        ("lag_seconds", "The age of the oldest news not yet recorded.", server.tracker_lag),
-        ("backlog", "Messages that wait for the tracker.", server.tracker_backlog),
-    ):
-        if value is not None:
-            yield GaugeMetricFamily(f"broker_sched_tracker_{name}", meaning, value)
+    if (lag := server.tracker_lag) is not None:
+        meaning = "The age of the oldest news not yet recorded."
+        yield GaugeMetricFamily("broker_sched_tracker_lag_seconds", meaning, lag)
+    if (backlog := server.tracker_backlog) is not None:
+        meaning = "Messages that wait for the tracker."
+        yield GaugeMetricFamily("broker_sched_tracker_backlog", meaning, backlog)
 
 
 def _of_workers(workers: list[WorkerStatus]) -> Metric:
@@ -96,9 +96,11 @@ def _of_workers(workers: list[WorkerStatus]) -> Metric:
 
 
 def _of_queues(queues: list[QueueStatus]) -> Iterator[Metric]:
-    for name, meaning in (("depth", "Messages that wait."), ("workers", "Its live workers.")):
-        family = GaugeMetricFamily(f"broker_sched_queue_{name}", meaning, labels=["queue"])
-        for queue in queues:
-            if queue.depth is not None:  # A name that a publisher made up gets no label.
-                family.add_metric([queue.name], getattr(queue, name))
-        yield family
+    label = ["queue"]
+    depth = GaugeMetricFamily("broker_sched_queue_depth", "Messages that wait.", labels=label)
+    workers = GaugeMetricFamily("broker_sched_queue_workers", "Its live workers.", labels=label)
+    for queue in queues:
+        if queue.depth is not None:  # A name that a publisher made up gets no label.
+            depth.add_metric([queue.name], queue.depth)
+            workers.add_metric([queue.name], queue.workers)
+    yield from (depth, workers)

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import click
 
-from broker_sched.amqp import topology
+from broker_sched.amqp import anchor, ladder, topology
 from broker_sched.cli.main import main
 from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
+from broker_sched.model import limits
 from broker_sched.model.control import OPERATIONS
-from broker_sched.model.marks import Marks
+from broker_sched.model.marks import SUBMITTED, Marks
 from broker_sched.model.states import Reason
 from broker_sched.settings import Settings
+from broker_sched.testing import fixtures
 from broker_sched.web import health, routes, timed_calls
 
 FILE = Path(__file__).with_name("surface.txt")
@@ -44,11 +46,22 @@ def lines():
         yield f"operation {op}({', '.join(spec.params.__struct_fields__)})"
     yield from (f"reason {reason}" for reason in Reason)
     yield from (f"header {name}" for name in Marks(*[9] * len(Marks.__struct_fields__)).headers())
+    yield from (f"header {name}" for name in (SUBMITTED, limits.HEADER))
+    yield f"message {anchor.anchor('', '').properties}"
+    yield from (f"fixture {name}" for name in dir(fixtures) if name.startswith("sched_"))
+    metrics = inspect.getsource(health)
+    yield from (f"metric {name}" for name in re.findall(r'"(broker_sched_\w+)"', metrics))
     names = topology.Names("sched")
     for kind in ("classic", "quorum"):  # A queue's arguments cannot change while it exists.
-        for item in topology.core(names, ["q"], kind, (4, 2)) + topology.fleet(names, kind):
+        core = topology.core(names, ["q"], kind, (4, 2))
+        for item in core + topology.fleet(names, kind) + ladder.levels(names):
+            arguments = dict(sorted(item.arguments.items()))
             if isinstance(item, topology.Queue):
-                yield f"queue {item.name} {dict(sorted(item.arguments.items()))}"
+                yield f"queue {item.name} {arguments}"
+            elif isinstance(item, topology.Exchange):
+                yield f"exchange {item.name} {item.type} {arguments}"
+            else:
+                yield f"binding {item.source} {item.destination} {item.routing_key!r} {arguments}"
 
 
 def _python(name, thing):
