@@ -69,23 +69,16 @@ class Feed:
             await self._progress.wait_for(lambda: self._settled >= goal)
 
     async def _consume(self) -> None:
-        """A prefetch counts messages, so large ones are held off with a prefetch of 1 for a while.
-
-        One consumer is always active, for the reason that a worker needs an anchor.
-        """
-        consumer = await self._channel.consume(self._queue, self._on_message, _PREFETCH)
+        """A prefetch counts messages, so large ones are held off by cancelling for a while."""
+        # One consumer stays active, for the reason that a worker needs an anchor.
+        await self._channel.consume(self._queue, self._on_message, 1)
         while True:
+            self._is_full.clear()
+            consumer = await self._channel.consume(self._queue, self._on_message, _PREFETCH)
             await self._is_full.wait()
-            consumer = await self._replace(consumer, 1)
+            await self._channel.call(self._channel.pika.basic_cancel, consumer)
             async with self._progress:
                 await self._progress.wait_for(lambda: self._held_bytes < _BATCH_BYTES)
-            self._is_full.clear()
-            consumer = await self._replace(consumer, _PREFETCH)
-
-    async def _replace(self, consumer: str, prefetch: int) -> str:
-        following = await self._channel.consume(self._queue, self._on_message, prefetch)
-        await self._channel.call(self._channel.pika.basic_cancel, consumer)
-        return following
 
     def _on_message(
         self, _: object, method: Any, properties: pika.BasicProperties, body: bytes

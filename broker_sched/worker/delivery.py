@@ -95,7 +95,7 @@ class Delivery:
         if self.is_anonymous:  # It would get another id after a crash, and leave this row running.
             return False
         # A rate limit's period must not begin while a child process is still starting.
-        return not self.marks.granted or (self.has_begun and not self._is_getting_ready)
+        return not self._holds_a_rate() or (self.has_begun and not self._is_getting_ready)
 
     @property
     def fingerprint(self) -> tuple[object, ...]:
@@ -131,9 +131,12 @@ class Delivery:
         )
         execution = Execution(task, job, current, max_result_size)
         self.has_begun = True
-        if self.marks.granted:
+        if self._holds_a_rate():
             execution._on_untimed = functools.partial(setattr, self, "_is_getting_ready")
         return execution
+
+    def _holds_a_rate(self) -> bool:
+        return bool(self.marks.granted and self.task and any(x.rate for x in self.task.limits))
 
     def _ask_if_cancelled(self) -> bool:
         self.saw_cancel = self.is_cancelled

@@ -195,11 +195,13 @@ class Intake:
         if several:  # See each queue's best job before any starts.
             self._slots.is_paused = True
         for queue, name in self._active().items():
-            if message := self._unanchored.pop(queue, None):
-                self._channel.check_open()
-                Writer(self._channel.pika).send([message])
             on_message = functools.partial(self._on_message, queue)
             self._consumers[await self._channel.consume(name, on_message, prefetch)] = name
+            if message := self._unanchored.pop(
+                queue, None
+            ):  # Now that the queue is known to exist.
+                self._channel.check_open()
+                Writer(self._channel.pika).send([message])
         self._prefetch = prefetch
         if several:
             await self.has_backlog()
