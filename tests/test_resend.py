@@ -43,7 +43,9 @@ def test_force_resends_from_a_queue_that_is_not_empty(lab, cli):
     lab.server()
     lost = lab.client.submit("noop")
     lab.channel.queue_purge(lab.names.queue("default"))
+    assert "purged" in cli("queues", "list").output
     lab.client.submit("noop")
-    assert cli("jobs", "resend", lost.id).exit_code == 1
+    refused = cli("jobs", "resend", lost.id)
+    assert (refused.exit_code, "add --force" in refused.stderr) == (1, True)
     assert cli("jobs", "resend", lost.id, "--force").stdout == "Resent 1 job.\n"
     until(lambda: lab.depth(lab.names.queue("default")) == 2)

@@ -17,6 +17,7 @@ class Change(NamedTuple):
     needs: str
     """What an id has to be."""
     params: Mapping[str, Any] = {}
+    if_none: str = ""
 
 
 arguments: Callable[[Any], Any] = options.together(
@@ -50,6 +51,8 @@ def apply(change: Change, everything: bool, yes: bool, as_json: bool, **wanted: 
         output.print_json({"count": count})
     else:
         click.echo(f"{change.done} {some(count)}.")
+        if change.if_none and not count:
+            click.echo(change.if_none, err=True)
     if count < len(ids):
         raise click.ClickException(
             f"{len(ids) - count} of the given ids matched no {change.needs}: see `jobs show ID`"

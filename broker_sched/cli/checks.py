@@ -90,7 +90,7 @@ async def _topology(connection: Connection, settings: Settings) -> list[Finding]
             fix = "workers and servers need the permissions in the manual's page on clusters"
             return [Finding("permissions", "problem", str(lost), fix)]
         if lost.code == faults.NOT_FOUND:
-            fix = f"run `broker-sched setup`, or check {PREFIX}NAMESPACE"
+            fix = f"run `broker-sched setup APP`, or check {PREFIX}NAMESPACE"
             return [Finding("topology", "problem", str(lost), fix)]
         if lost.code == faults.PRECONDITION_FAILED:
             fix = f"check {PREFIX}QUEUE_TYPE; or drain and delete that queue or exchange"

@@ -90,7 +90,8 @@ def resend(force: bool, **arguments: Any) -> None:
 
     That happens when a queue is purged. With --force, a job that the broker does have runs twice.
     """
-    bulk.apply(_RESEND._replace(params={"force": force}), **arguments)
+    hint = "" if force else "Only empty queues count. For a busy one, add --force --until TIME."
+    bulk.apply(_RESEND._replace(params={"force": force}, if_none=hint), **arguments)
 
 
 @jobs.command()

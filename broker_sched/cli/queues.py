@@ -57,4 +57,6 @@ def _show(found: list[dict[str, Any]], answer: object, as_json: bool) -> None:
 def _warning(queue: dict[str, Any]) -> str | None:
     if queue["depth"] is None:
         return "the broker has no such queue; is the name misspelt?"
+    if not queue["depth"] and not queue["workers"] and queue["counts"].get("queued"):
+        return "it is empty, yet jobs show as queued; if it was purged, see `jobs resend`"
     return "no worker consumes it" if queue["depth"] and not queue["workers"] else None
