@@ -20,6 +20,15 @@ def test_only_the_job_that_crashes_its_worker_is_dead_lettered(lab, poison):
     assert "starting another" in worker.output
 
 
+def test_a_suspect_that_never_started_is_not_convicted(lab):
+    lab.server()
+    lab.publish({"task": "add", "args": [1, 2], "id": "a"}, headers={"sched-suspect": 5})
+    method, _, _ = lab.channel.basic_get(lab.names.queue("default"))
+    lab.channel.basic_nack(method.delivery_tag)
+    lab.worker()
+    assert lab.client.job("a").result(30) == 3
+
+
 def test_a_killed_workers_job_runs_again_and_spends_no_retry(lab):
     lab.fleet()
     job = lab.client.submit("gated", args=["a"], max_retries=0)

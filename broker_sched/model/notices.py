@@ -1,8 +1,8 @@
-"""What servers tell all workers: cancellations and pauses."""
+"""What all workers are told: cancellations, pauses, and which suspects began to run alone."""
 
 import msgspec
 
-JOB, RUN, QUEUE, MARKER = "job", "run", "queue", "marker"
+JOB, RUN, QUEUE, MARKER, ALONE = "job", "run", "queue", "marker", "alone"
 
 KEPT_SECONDS = 3600
 """How long the stream keeps a notice at least. Servers repeat those that still matter."""

@@ -5,6 +5,7 @@ is republished with a suspect count, and the higher the count, the further it is
 """
 
 import time
+from collections.abc import Callable
 
 from broker_sched.worker.delivery import Delivery
 
@@ -51,6 +52,9 @@ class Redeliveries:
             orphan.acks.unsettled[orphan.tag] = orphan
         return True
 
-    def suspects(self, redelivery: Delivery) -> bool:
+    def suspects(self, redelivery: Delivery, ran_alone: Callable[[Delivery], bool]) -> bool:
+        """The last counts take proof that it ran: a quorum queue also redelivers after a cancel."""
         self.streak += 1
-        return self.streak <= _LONGEST_STREAK or redelivery.marks.suspect >= SOLITARY
+        if redelivery.marks.suspect >= SOLITARY:
+            return ran_alone(redelivery)
+        return self.streak <= _LONGEST_STREAK

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import pika
@@ -38,6 +38,7 @@ class Intake:
         pace: Pace,
         admit: Callable[[Delivery, bool], None],
         hand_back: Callable[[Delivery], None],
+        tell_runs_alone: Callable[[Delivery], Awaitable[None]],
         *,
         is_quorum: bool,
     ) -> None:
@@ -53,6 +54,7 @@ class Intake:
         self._pace = pace
         self._admit = admit
         self._hand_back = hand_back
+        self._tell_runs_alone = tell_runs_alone
         self._is_quorum = is_quorum
         self._consumers: dict[str, str] = {}
         """The broker's name of each one's queue."""
@@ -94,8 +96,7 @@ class Intake:
                 self._hand_back(delivery)
 
     async def has_backlog(self) -> bool:
-        counts = [await self._channel.ready_count(name) for name in self._active().values()]
-        return any(counts) or bool(self.acks.unsettled)
+        return await self._has_ready() or bool(self.acks.unsettled)
 
     async def adjust(self) -> None:
         """Brings the consumers in line with the work. It runs every tick, never twice at once."""
@@ -118,7 +119,7 @@ class Intake:
         slow = sum(now - (d.started_at or now) > SLOW for d in self._slots.running())
         extra = self._pace.extra(size - slow)
         self._slots.reserves = len(self._queues) > 1 and not extra
-        if self._prefetch > size + 2 * extra:
+        if self._prefetch > (most := size + 2 * extra) and await self._may_shrink_to(most):
             await self._cancel()
         await self._return(await self._overdue(now))
         held = len(self._slots)
@@ -129,6 +130,13 @@ class Intake:
                 await self._consume(size + extra)
         elif self.is_tight and held < size and self._prefetch + self._held_by_old() < size:
             await self._consume(size - held)
+
+    async def _may_shrink_to(self, most: int) -> bool:
+        """On a quorum queue, only a backlog makes it both needed and safe to cancel."""
+        return not self._is_quorum or (len(self._slots) > most and await self._has_ready())
+
+    async def _has_ready(self) -> bool:
+        return any([await self._channel.ready_count(name) for name in self._active().values()])
 
     async def _release_slots(self) -> None:
         """A queue sends its next job only after the ack, and that job may outrank those here."""
@@ -169,6 +177,7 @@ class Intake:
             await self._cancel()
             await self._return(self._slots.waiting())
             if len(self.acks.unsettled) == 1 and not self._slots:
+                await self._tell_runs_alone(solitary)
                 await self._round_trip()
                 if self.is_draining:
                     return

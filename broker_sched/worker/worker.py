@@ -79,7 +79,7 @@ class Worker:
         self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
         self._redeliveries = crashes.Redeliveries()
         self._pace = Pace()
-        self._notices = Follower(self._names.notices, self._heed_notices)
+        self._notices = Follower(self._names.notices, self._publisher, self._heed_notices)
         self._intake: Intake | None = None
         self._is_attached = self._is_draining = False
         self.acks = 0
@@ -110,16 +110,14 @@ class Worker:
             self._settle(delivery, veto, delivery.picked_at)
         elif needs:
             self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
-        elif redelivered and self._redeliveries.suspects(delivery):
+        elif redelivered and self._redeliveries.suspects(delivery, self._notices.ran_alone):
             intake.hold_until_settled(delivery)
             self._hand_back(delivery, suspected=True)
         elif task is None:
             hint = nearest(job.task, self._registry.tasks)
             self._refuse(delivery, Reason.UNKNOWN_TASK, f"no task is named {job.task!r}{hint}")
         elif marks.suspect >= crashes.GUILTY:
-            self._refuse(
-                delivery, Reason.CRASHED, f"{marks.suspect} workers died while they held it"
-            )
+            self._refuse(delivery, Reason.CRASHED, "workers kept dying while it ran alone")
         else:
             delivery.timeout = job.timeout or task.timeout
             delivery.runner = self._runners.pick(
@@ -208,13 +206,13 @@ class Worker:
             channel = wire.channel
             intake = self._intake = Intake(
                 *(channel, self._queues, self._names, self.slots, self._pace),
-                *(self._admit, self._hand_back),
+                *(self._admit, self._hand_back, self._notices.tell_runs_alone),
                 is_quorum=self._settings.queue_type == "quorum",
             )
             intake.is_draining = self._is_draining
             try:
                 stream = await wire.connection.channel()
-                await self._notices.follow(stream, self._publisher)
+                await self._notices.follow(stream)
                 while True:
                     channel.check_open()
                     stream.check_open()
