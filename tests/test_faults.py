@@ -84,7 +84,7 @@ def test_the_checker_sees_each_kind_of_breach():
         return SimpleNamespace(id=job_id, state=state, task=task, **values)
 
     jobs = {name: ({"task": "plain", "delay": 1}, 0) for name in ("early", "twice", "wrong")}
-    load = SimpleNamespace(jobs=jobs, runs=["r"], unconfirmed=0, began=0, ended=3)
+    load = SimpleNamespace(jobs=jobs, runs=["r"], unconfirmed=(), began=0, ended=3)
     executions = [
         Execution("early", "plain", 1, None, 0.5, 1),
         *(Execution("twice", "plain", 1, None, start, 9) for start in (2, 3)),

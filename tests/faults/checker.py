@@ -48,7 +48,7 @@ def check(load, executions, rows, runs, windows):
         by_job[execution.job].append(execution)
     verdict.figures.update(
         {"confirmed jobs": len(load.jobs), "confirmed runs": len(load.runs)}
-        | {"unconfirmed submits": load.unconfirmed, "executions": len(executions)}
+        | {"unconfirmed submits": len(load.unconfirmed), "executions": len(executions)}
     )
 
     def is_near_a_fault(start, end):

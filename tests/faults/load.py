@@ -25,7 +25,7 @@ class Load:
         self.jobs = {}
         """By id: the job, and the time before its submit."""
         self.runs = []
-        self.unconfirmed = 0
+        self.unconfirmed = set()
         self._lab, self._random, self._rate = lab, Random(seed), rate
         self._stop = threading.Event()
 
@@ -61,7 +61,7 @@ class Load:
             except BrokerSchedError as error:
                 is_known = isinstance(error, SubmitUnconfirmed)
                 unsure = set(error.ids if is_known else [job["id"] for job in batch])
-            self.unconfirmed += len(unsure)
+            self.unconfirmed |= unsure
             self.jobs |= {job["id"]: (job, before) for job in batch if job["id"] not in unsure}
 
     def _job(self, number):

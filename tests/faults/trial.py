@@ -12,13 +12,14 @@ from tests.support.lab import until
 
 _UNFINISHED = """SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM slots) + count(*)
     FROM jobs WHERE state IN ('scheduled', 'waiting', 'queued', 'running', 'retrying')"""
+_QUEUED = "SELECT id FROM jobs WHERE state = 'queued'"
 _JOBS = """SELECT id, task, state, attempt, reason, result, tick,
     step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
 
 
 def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
     """The load lasts until the faults are over and at least `jobs` are confirmed."""
-    lab, random, windows = world.lab, Random(seed), []
+    lab, random, windows, resent = world.lab, Random(seed), [], 0
     world.until_recovered()
     with Load(lab, seed, rate).running() as load:
         for harm in harms:
@@ -37,7 +38,11 @@ def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
         poolclass=sa.NullPool,
     )
     with engine.connect() as store:
-        left = _until_finished(world, store, patience)
+        if left := _until_finished(world, store, min(patience, 10)):
+            # A dying broker may have passed on an unconfirmed job's copy, and lost the job.
+            for job_id in load.unconfirmed & set(store.scalars(sa.text(_QUEUED))):
+                resent += lab.client.request("jobs.resend", {"ids": [job_id]}, timeout=60)["count"]
+            left = _until_finished(world, store, patience)
         for process in world.workers + world.servers:
             process.stop()
         rows = {row.id: row for row in store.execute(sa.text(_JOBS))}
@@ -47,6 +52,7 @@ def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
     verdict.breach("unfinished rows in the store", [left] if left else [])
     verdict.breach("a process crashed", world.crashes())
     verdict.breach("stuck in a queue", _held(lab).items())
+    verdict.figures["unconfirmed jobs resent"] = resent
     verdict.figures["faults"] = len(windows)
     verdict.figures["seconds"] = round(load.ended - load.began)
     verdict.figures["seconds in a fault"] = round(sum(end - start for start, end in windows))
