@@ -78,15 +78,10 @@ class Peers:
             del self._questions[question]
 
     async def _count_others(self) -> int:
+        """Each server has one consumer of requests. The tracker's number varies."""
         declare = self._channel.pika.queue_declare
-        return (
-            int(
-                (
-                    await self._channel.call(declare, self._names.tracker, passive=True)
-                ).consumer_count
-            )
-            - 1
-        )
+        found = await self._channel.call(declare, self._names.control, passive=True)
+        return int(found.consumer_count) - 1
 
     def _on_word(self, *delivery: Any) -> None:
         try:
