@@ -26,14 +26,14 @@ from broker_sched.model.states import State
 
 if TYPE_CHECKING:
     from broker_sched.app import App
-    from broker_sched.client.asynchronous import AsyncClient
-    from broker_sched.client.blocking import Client
+    from broker_sched.client.aio import AsyncClient
     from broker_sched.client.handles import AsyncJobHandle, JobHandle
     from broker_sched.client.runs import AsyncRunHandle, RunHandle
-    from broker_sched.model.fleet import Stats
+    from broker_sched.client.sync import Client
     from broker_sched.model.job import Job
     from broker_sched.model.limits import Limit
     from broker_sched.model.status import JobStatus, RunStatus
+    from broker_sched.protocol.fleet import Stats
     from broker_sched.task import Task
     from broker_sched.tasks.context import CurrentJob, current_job
     from broker_sched.workflow import Step, Workflow

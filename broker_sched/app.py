@@ -5,17 +5,17 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from datetime import timedelta
 from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
-from broker_sched.client.blocking import Client
 from broker_sched.client.envelopes import JobLike, in_seconds
 from broker_sched.client.handles import JobHandle
 from broker_sched.client.runs import RunHandle, WorkflowLike
+from broker_sched.client.sync import Client
 from broker_sched.model import codec, schedule
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
-from broker_sched.model.fleet import Stats
 from broker_sched.model.job import DEFAULT_QUEUE, Job
 from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority
 from broker_sched.model.retry import Retry
+from broker_sched.protocol.fleet import Stats
 from broker_sched.settings import LARGEST_SIZE, Settings, check_setting_names
 from broker_sched.task import Task
 from broker_sched.tasks.definition import TaskDefinition, default_name

@@ -12,7 +12,7 @@ from broker_sched.amqp.faults import Lost
 from broker_sched.local.broker import LocalBroker
 from broker_sched.loops import Chores, LoopThread
 from broker_sched.model.errors import ConfigError
-from broker_sched.server.claim import AnotherServer
+from broker_sched.server.namespace_lock import AnotherServer
 from broker_sched.server.server import Server
 from broker_sched.settings import state_folder
 from broker_sched.tasks import loading

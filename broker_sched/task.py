@@ -8,14 +8,14 @@ from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from broker_sched.client.blocking import Client
 from broker_sched.client.envelopes import make_job
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
-from broker_sched.client.sealing import Draft, each_of, submit_async
-from broker_sched.model.control import CancelOutcome
+from broker_sched.client.submitting import Draft, each_of, submit_async
+from broker_sched.client.sync import Client
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job, new_id
 from broker_sched.model.priority import Priority
+from broker_sched.protocol.requests import CancelOutcome
 from broker_sched.tasks.definition import TaskDefinition
 
 P = ParamSpec("P")

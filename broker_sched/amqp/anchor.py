@@ -7,7 +7,7 @@ active consumer, or as a publisher. So a worker publishes an anchor, which any w
 
 import pika
 
-from broker_sched.model.message import Message
+from broker_sched.protocol.message import Message
 
 _TYPE = "sched-anchor"
 

@@ -5,8 +5,8 @@ from typing import Any
 import pika
 from pika import data, exceptions
 
-from broker_sched.model.marks import PREFIX, SUBMITTED
-from broker_sched.model.message import PERSISTENT
+from broker_sched.protocol.headers import PREFIX, SUBMITTED
+from broker_sched.protocol.message import PERSISTENT
 
 # Not `user_id`, which must match the publisher, nor `expiration`, which would cut a wait short.
 _KEPT = (

@@ -15,7 +15,7 @@ import pika
 from pika import exceptions, frame, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 
-from broker_sched.model.message import Message
+from broker_sched.protocol.message import Message
 
 _START = struct.Struct(">BHI")  # Any frame: type, channel, size.
 _HEADER = struct.Struct(">BHIHHQ")  # With class, weight and the size of the body.

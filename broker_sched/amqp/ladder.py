@@ -9,8 +9,8 @@ from typing import Any
 
 from broker_sched.amqp import topology
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
-from broker_sched.model.marks import PREFIX
 from broker_sched.model.retry import LADDER_LEVELS, LADDER_STEP_MS
+from broker_sched.protocol.headers import PREFIX
 
 
 def _header(level: int) -> str:

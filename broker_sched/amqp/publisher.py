@@ -5,9 +5,9 @@ import logging
 
 from broker_sched.amqp import faults
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.link import Link
-from broker_sched.amqp.wire import Batch, Prepare, PublishingWire
-from broker_sched.model.message import Message
+from broker_sched.amqp.reconnector import Link
+from broker_sched.amqp.sessions import Batch, Prepare, PublishingWire
+from broker_sched.protocol.message import Message
 from broker_sched.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from broker_sched.model.fleet import HEARTBEAT_SECONDS
-from broker_sched.model.notices import KEPT_SECONDS
 from broker_sched.model.priority import Priority
+from broker_sched.protocol.fleet import HEARTBEAT_SECONDS
+from broker_sched.protocol.notices import KEPT_SECONDS
 
 # RabbitMQ closes a channel that holds a delivery longer than this. Its default is 30 minutes.
 _CONSUMER_TIMEOUT_MS = 365 * 86_400_000

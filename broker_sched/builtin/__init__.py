@@ -1,1 +1,1 @@
-"""The executors that ship with the package, written on the same hooks as anybody's."""
+"""Plugins that ship with the package. They use only the public API, as a third party would."""

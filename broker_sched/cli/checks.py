@@ -11,11 +11,11 @@ from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Binding, Declaration, Queue
-from broker_sched.client.blocking import Client
-from broker_sched.model.control import Queues, Workers
+from broker_sched.client.sync import Client
 from broker_sched.model.errors import BrokerSchedError, ConfigError
-from broker_sched.model.fleet import QueueStatus, ServerStatus, WorkerStatus
 from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.protocol.fleet import QueueStatus, ServerStatus, WorkerStatus
+from broker_sched.protocol.requests import Queues, Workers
 from broker_sched.settings import PREFIX, Settings
 
 OLDEST_BROKER = (3, 13)

@@ -33,7 +33,7 @@ def dev(app: str | None, queues: list[str], concurrency: int) -> None:
     """
     from broker_sched.local.dev import run
     from broker_sched.tasks.loading import BARE_APP
-    from broker_sched.worker.supervisor import WorkerOptions
+    from broker_sched.worker.process.supervisor import WorkerOptions
 
     worker = WorkerOptions(app or BARE_APP, queues, concurrency, _DEV_GRACE, is_dev=True)
     run(options.configured(app), worker)

@@ -10,7 +10,7 @@ from broker_sched.model.states import State
 from broker_sched.model.times import read_duration, read_time_or_age
 
 if TYPE_CHECKING:
-    from broker_sched.client.blocking import Client
+    from broker_sched.client.sync import Client
     from broker_sched.tasks.loading import BaseApp
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +20,7 @@ BULK_TIMEOUT = 600
 
 def connect() -> "Client":
     from broker_sched import logs
-    from broker_sched.client.blocking import Client
+    from broker_sched.client.sync import Client
 
     client = Client()
     logs.configure("warning", client._settings.log_format)

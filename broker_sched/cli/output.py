@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from broker_sched.client.blocking import Client
+from broker_sched.client.sync import Client
 from broker_sched.logs import STATE_COLOURS, printable
 
 _PAGE = 1000

@@ -15,8 +15,8 @@ def plugins(app: str | None, as_json: bool) -> None:
 
     With APP, it takes the app's settings and adds its own plugins.
     """
-    from broker_sched.builtin.plugin import all_plugins
     from broker_sched.cli import output
+    from broker_sched.executors.plugin import all_plugins
     from broker_sched.model.errors import nearest
 
     loaded = options.configured(app)

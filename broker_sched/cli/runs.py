@@ -8,7 +8,7 @@ import click
 from broker_sched.cli import options
 
 if TYPE_CHECKING:
-    from broker_sched.client.blocking import Client
+    from broker_sched.client.sync import Client
 
 _MOST_SHOWN = 200
 _wait = click.option(

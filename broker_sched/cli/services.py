@@ -66,7 +66,7 @@ def worker(
     from broker_sched import logs
     from broker_sched.settings import load_settings
     from broker_sched.tasks.loading import BARE_APP
-    from broker_sched.worker.supervisor import WorkerOptions, supervise
+    from broker_sched.worker.process.supervisor import WorkerOptions, supervise
 
     settings = load_settings()
     logs.configure(settings.log_level, settings.log_format)
@@ -100,8 +100,8 @@ def setup(app: str | None, queues: list[str]) -> None:
     import asyncio
 
     from broker_sched.amqp.connection import Connection
-    from broker_sched.amqp.link import Link
-    from broker_sched.amqp.wire import Wire
+    from broker_sched.amqp.reconnector import Link
+    from broker_sched.amqp.sessions import Wire
 
     loaded = options.configured(app)
     settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})

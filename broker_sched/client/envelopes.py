@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from broker_sched.amqp.topology import Names
 from broker_sched.model import codec, limits
-from broker_sched.model.control import OPERATIONS, Request, Response
 from broker_sched.model.errors import (
     InvalidJob,
     JobCancelled,
@@ -27,13 +26,14 @@ from broker_sched.model.job import (
     new_id,
     read_job,
 )
-from broker_sched.model.marks import SUBMITTED
-from broker_sched.model.message import JSON, Message, persistent
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
 from broker_sched.model.status import JobStatus
 from broker_sched.model.times import read_duration
 from broker_sched.model.workflow import LARGEST_WORKFLOW
+from broker_sched.protocol.headers import SUBMITTED
+from broker_sched.protocol.message import JSON, Message, persistent
+from broker_sched.protocol.requests import OPERATIONS, Request, Response
 from broker_sched.tasks.values import ANY, Misfit, Shape
 
 JobLike = Job | Mapping[str, Any]

@@ -9,10 +9,10 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from broker_sched.client.envelopes import result_of
 from broker_sched.client.session import Session
-from broker_sched.model.control import CancelOutcome
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import is_name
 from broker_sched.model.status import JobStatus
+from broker_sched.protocol.requests import CancelOutcome
 from broker_sched.tasks.values import ANY, Shape
 
 R = TypeVar("R", covariant=True)

@@ -5,11 +5,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from broker_sched import tracing
+from broker_sched.builtin import tracing
 from broker_sched.client.handles import AsyncJobHandle, Awaits, Blocks, JobHandle
 from broker_sched.client.session import Session
 from broker_sched.model import workflow
-from broker_sched.model.control import CancelOutcome
 from broker_sched.model.errors import (
     BrokerUnavailable,
     InvalidJob,
@@ -21,6 +20,7 @@ from broker_sched.model.errors import (
 from broker_sched.model.job import new_id
 from broker_sched.model.states import State
 from broker_sched.model.status import RunStatus
+from broker_sched.protocol.requests import CancelOutcome
 from broker_sched.tasks.values import ANY, Misfit
 
 

@@ -8,22 +8,22 @@ from typing import Any
 
 from broker_sched.amqp import faults, topology
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.link import Link
+from broker_sched.amqp.reconnector import Link
+from broker_sched.amqp.sessions import Batch
 from broker_sched.amqp.topology import Names
-from broker_sched.amqp.wire import Batch
 from broker_sched.client.envelopes import Envelope, in_seconds, read_response, request_message
-from broker_sched.client.line import Line
+from broker_sched.client.transport import Line
 from broker_sched.client.watcher import Watcher
 from broker_sched.loops import all_of
-from broker_sched.model.control import OPERATIONS, CancelOutcome
 from broker_sched.model.errors import (
     BrokerBlocked,
     BrokerSchedError,
     ServerUnavailable,
     SubmitUnconfirmed,
 )
-from broker_sched.model.fleet import Stats
 from broker_sched.model.status import JobStatus
+from broker_sched.protocol.fleet import Stats
+from broker_sched.protocol.requests import OPERATIONS, CancelOutcome
 from broker_sched.settings import MIB, Settings
 
 _WINDOW_JOBS = 500

@@ -7,7 +7,6 @@ from typing import Any
 
 from broker_sched.amqp.connection import settle
 from broker_sched.loops import Chores
-from broker_sched.model.control import MOST_IDS, Finished
 from broker_sched.model.errors import (
     BrokerSchedError,
     BrokerUnavailable,
@@ -17,6 +16,7 @@ from broker_sched.model.errors import (
     ServerUnavailable,
 )
 from broker_sched.model.status import JobStatus
+from broker_sched.protocol.requests import MOST_IDS, Finished
 
 # Short, because a request that a dying server took with it is noticed only by its deadline.
 _WAIT = 2.0

@@ -9,8 +9,8 @@ from typing import Any
 
 from broker_sched.hooks.loading import HOOKS, Plugins
 from broker_sched.hooks.subjects import job_event
-from broker_sched.model.events import Event
 from broker_sched.model.states import State
+from broker_sched.protocol.events import Event
 from broker_sched.settings import MIB
 
 log = logging.getLogger("broker_sched.plugins")

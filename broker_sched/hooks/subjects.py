@@ -6,13 +6,14 @@ from typing import Any, Protocol
 
 import msgspec
 
-from broker_sched.model import codec, traces
-from broker_sched.model.events import Event
+from broker_sched.model import codec
 from broker_sched.model.job import Job
 from broker_sched.model.masking import masked
 from broker_sched.model.outcome import Error
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
+from broker_sched.protocol import trace_context as traces
+from broker_sched.protocol.events import Event
 from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from broker_sched.app import App
 from broker_sched.client.handles import JobHandle
-from broker_sched.local import stage
+from broker_sched.local import demo_environment as stage
 from broker_sched.logs import STATE_COLOURS
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.priority import Priority

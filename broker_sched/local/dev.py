@@ -14,7 +14,7 @@ from broker_sched.processes import interrupt_on_any_stop_signal
 from broker_sched.settings import STATE_FOLDER, URL_FILE, state_folder
 from broker_sched.tasks.loading import BaseApp
 from broker_sched.web.process import server_in_thread
-from broker_sched.worker.supervisor import StopSignals, Supervisor, WorkerOptions, drain
+from broker_sched.worker.process.supervisor import StopSignals, Supervisor, WorkerOptions, drain
 
 log = logging.getLogger("broker_sched.dev")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from rich.console import Console
 
 from broker_sched.app import App
-from broker_sched.local import stage
+from broker_sched.local import demo_environment as stage
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority

@@ -1,1 +1,1 @@
-"""Jobs, states, retry policy and events: data and rules, with no I/O."""
+"""Jobs, their states and transitions, retries, limits, schedules and workflows. No I/O."""

@@ -4,9 +4,9 @@ import bisect
 import collections
 from collections.abc import Iterator
 
-from broker_sched.model.events import Event
+from broker_sched.engine.unit_of_work import Turn
 from broker_sched.model.states import State
-from broker_sched.store.turn import Turn
+from broker_sched.protocol.events import Event
 
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0, 1800.0, 7200.0)
 MOST_TASKS = 500

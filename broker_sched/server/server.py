@@ -9,36 +9,36 @@ import socket
 from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.link import Link
 from broker_sched.amqp.publisher import Publisher
+from broker_sched.amqp.reconnector import Link
+from broker_sched.amqp.sessions import Wire
 from broker_sched.amqp.topology import Names
-from broker_sched.amqp.wire import Wire
-from broker_sched.client.line import PikaLine
-from broker_sched.client.sealing import Sealer
 from broker_sched.client.session import Session
+from broker_sched.client.submitting import Sealer
+from broker_sched.client.transport import PikaLine
+from broker_sched.engine.schedules import definitions as schedules
+from broker_sched.engine.unit_of_work import Turn
 from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
 from broker_sched.loops import Chores, first_of
-from broker_sched.model.control import SyncSchedules
-from broker_sched.server.attachment import Attachment
-from broker_sched.server.census import Census
-from broker_sched.server.claim import claim
-from broker_sched.server.clock import Clock
-from broker_sched.server.control import Control
+from broker_sched.protocol.requests import SyncSchedules
+from broker_sched.server.broker_session import Attachment
+from broker_sched.server.count_cache import Census
 from broker_sched.server.metrics import Metrics
+from broker_sched.server.namespace_lock import claim
 from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
 from broker_sched.server.patience import patiently
-from broker_sched.server.peers import Peers
-from broker_sched.server.relay import Relay
-from broker_sched.server.retention import keep_notices, remove_old_jobs
-from broker_sched.server.roster import Roster
-from broker_sched.server.tracker import Tracker
-from broker_sched.server.turns import Turns
+from broker_sched.server.services.clock import Clock
+from broker_sched.server.services.peers import Peers
+from broker_sched.server.services.pruner import keep_notices, remove_old_jobs
+from broker_sched.server.services.relay import Relay
+from broker_sched.server.services.responder import Control
+from broker_sched.server.services.tracker import Tracker
+from broker_sched.server.services.worker_registry import Roster
+from broker_sched.server.transactions import Turns
 from broker_sched.server.waiters import Waiters
-from broker_sched.store import schedules
 from broker_sched.store.database import Database
-from broker_sched.store.turn import Turn
 from broker_sched.tasks import loading
 
 log = logging.getLogger("broker_sched.server")

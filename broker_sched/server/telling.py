@@ -6,13 +6,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from broker_sched.engine.unit_of_work import Turn
 from broker_sched.hooks.observers import Observers
-from broker_sched.model.control import GetRun
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import read_job
+from broker_sched.protocol.requests import GetRun
 from broker_sched.settings import LARGEST_SIZE
-from broker_sched.store import overview, reading
-from broker_sched.store.turn import Turn
+from broker_sched.store.queries import job_status as reading
+from broker_sched.store.queries import run_status as overview
 
 
 def prepare(turn: Turn, observers: Observers) -> Callable[[], None]:

@@ -18,7 +18,7 @@ from sqlalchemy import exc
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
-from broker_sched.store import engines
+from broker_sched.store import backends as engines
 from broker_sched.store.schema import facts
 
 P = ParamSpec("P")

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from broker_sched.model.control import SyncSchedules
 from broker_sched.model.errors import BrokerSchedError, ConfigError, nearest
+from broker_sched.protocol.requests import SyncSchedules
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import MAIN_IN_CHILD
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from datetime import datetime
 
 from broker_sched.app import App
-from broker_sched.builtin import http
-from broker_sched.builtin.plugin import all_plugins
+from broker_sched.builtin.http import plugin as http
 from broker_sched.client.envelopes import JobLike, make_job
+from broker_sched.executors.plugin import all_plugins
 from broker_sched.hooks import Execution, Executor
 from broker_sched.hooks.loading import Plugins
 from broker_sched.model.errors import InvalidJob, nearest
 from broker_sched.model.outcome import Progress
 from broker_sched.model.states import Reason
 from broker_sched.tasks.context import CurrentJob
-from broker_sched.worker.runners import make_executor
+from broker_sched.worker.execute.runners import make_executor
 
 
 def plugins_of(app: App) -> Plugins:

@@ -12,7 +12,7 @@ from broker_sched.client.envelopes import JobLike
 from broker_sched.model import codec
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.states import Reason
-from broker_sched.testing.bench import Bench, Gate
+from broker_sched.testing.harness import Bench, Gate
 
 _AWKWARD = "naïve 日本語 🙂 'a' \"b\" \\n $HOME `id` ; %s {0}\n\ttwo  spaces"
 

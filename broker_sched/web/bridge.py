@@ -8,8 +8,8 @@ from typing import Any
 from starlette.requests import Request
 
 from broker_sched.model import codec
-from broker_sched.model.control import OPERATIONS
 from broker_sched.model.errors import RequestFailed
+from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.server.operations.context import CALLER, Caller
 from broker_sched.server.server import Server
 from broker_sched.settings import Settings

@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.fleet import QueueStatus, ServerStatus, WorkerStatus
 from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.protocol.fleet import QueueStatus, ServerStatus, WorkerStatus
 from broker_sched.server.metrics import Metrics
 from broker_sched.web.bridge import bridge_of, call
 

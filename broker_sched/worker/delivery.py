@@ -9,16 +9,16 @@ import pika
 from broker_sched.amqp.acks import Acks
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job, id_from_property, identify, new_id, read_job
-from broker_sched.model.marks import SUBMITTED, read_marks
 from broker_sched.model.outcome import Outcome, Progress, failure
 from broker_sched.model.states import Reason
 from broker_sched.model.times import epoch, moment
+from broker_sched.protocol.headers import SUBMITTED, read_marks
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
 
 if TYPE_CHECKING:
-    from broker_sched.worker.runners import Runner
+    from broker_sched.worker.execute.runners import Runner
 
 CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
 

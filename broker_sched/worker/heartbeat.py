@@ -8,9 +8,9 @@ import time
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.hooks.loading import version
 from broker_sched.model import codec
-from broker_sched.model.fleet import HEARTBEAT_SECONDS, MOST_LISTED, Heartbeat
-from broker_sched.model.message import JSON, Message
-from broker_sched.worker.slots import Slots
+from broker_sched.protocol.fleet import HEARTBEAT_SECONDS, MOST_LISTED, Heartbeat
+from broker_sched.protocol.message import JSON, Message
+from broker_sched.worker.execute.slots import Slots
 
 
 class Heart:

@@ -13,8 +13,17 @@ from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.loops import first_of
 from broker_sched.model import codec
-from broker_sched.model.message import persistent
-from broker_sched.model.notices import ALONE, JOB, KEPT_SECONDS, MARKER, QUEUE, RUN, Notice, Notices
+from broker_sched.protocol.message import persistent
+from broker_sched.protocol.notices import (
+    ALONE,
+    JOB,
+    KEPT_SECONDS,
+    MARKER,
+    QUEUE,
+    RUN,
+    Notice,
+    Notices,
+)
 from broker_sched.worker.delivery import Delivery
 
 _PREFETCH = 500

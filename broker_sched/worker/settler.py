@@ -12,10 +12,10 @@ from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.loops import Chores
 from broker_sched.model import codec
-from broker_sched.model.events import Event, pack_events
-from broker_sched.model.message import Message, persistent
-from broker_sched.worker.consequences import Consequences
+from broker_sched.protocol.events import Event, pack_events
+from broker_sched.protocol.message import Message, persistent
 from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.settle import Consequences
 
 _BATCH_BYTES = 512 * 1024
 _MOST_FLIGHTS = 100

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.link import Link
 from broker_sched.amqp.publisher import Publisher
+from broker_sched.amqp.reconnector import Link
+from broker_sched.amqp.sessions import Wire
 from broker_sched.amqp.topology import Names
-from broker_sched.amqp.wire import Wire
 from broker_sched.hooks import WorkerInfo
 from broker_sched.loops import Chores, first_of, wait_for
 from broker_sched.model.errors import nearest
@@ -25,15 +25,16 @@ from broker_sched.model.states import Reason
 from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 from broker_sched.tasks.registry import Registry
-from broker_sched.worker import consequences, crashes
+from broker_sched.worker import settle as consequences
+from broker_sched.worker.consume import isolation as crashes
+from broker_sched.worker.consume.consumer import Intake
+from broker_sched.worker.consume.prefetch import Pace
 from broker_sched.worker.delivery import CANCELLED, Delivery
+from broker_sched.worker.execute.runners import Runners
+from broker_sched.worker.execute.slots import Slots
 from broker_sched.worker.heartbeat import Heart
-from broker_sched.worker.intake import Intake
 from broker_sched.worker.notices import Follower
-from broker_sched.worker.pace import Pace
-from broker_sched.worker.runners import Runners
 from broker_sched.worker.settler import Settler
-from broker_sched.worker.slots import Slots
 
 log = logging.getLogger("broker_sched.worker")
 

@@ -131,7 +131,7 @@ def segfault():
 @app.task(name="kills.worker", retry=QUICKLY)
 def kills_worker():
     """Like an out-of-memory killer, it takes the worker along even from a child process."""
-    is_child = "broker_sched.builtin.child" in sys.orig_argv
+    is_child = "broker_sched.executors.process.child" in sys.orig_argv
     os.kill(os.getppid() if is_child else os.getpid(), signal.SIGKILL)
     time.sleep(60)
 

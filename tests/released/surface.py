@@ -12,9 +12,9 @@ from broker_sched.cli.main import main
 from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
 from broker_sched.model import limits
-from broker_sched.model.control import OPERATIONS
-from broker_sched.model.marks import SUBMITTED, Marks
 from broker_sched.model.states import Reason
+from broker_sched.protocol.headers import SUBMITTED, Marks
+from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.settings import Settings
 from broker_sched.testing import fixtures
 from broker_sched.web import health, routes, timed_calls

@@ -5,12 +5,12 @@ import json
 import jsonschema
 import msgspec
 
-from broker_sched.model.control import OPERATIONS, Request, Response
-from broker_sched.model.events import Event, Reply
 from broker_sched.model.job import Job
 from broker_sched.model.schedule import Schedule
 from broker_sched.model.status import JobStatus
 from broker_sched.model.workflow import WorkflowData
+from broker_sched.protocol.events import Event, Reply
+from broker_sched.protocol.requests import OPERATIONS, Request, Response
 from tests.support.lab import ROOT
 
 FOLDER = ROOT / "docs/schemas"

@@ -3,10 +3,11 @@
 import contextlib
 
 from broker_sched.amqp.topology import Names
+from broker_sched.engine.follow_up import conclude
+from broker_sched.engine.unit_of_work import Turn
 from broker_sched.settings import load_settings
-from broker_sched.store import engines, schema
-from broker_sched.store.consequences import conclude
-from broker_sched.store.turn import Turn
+from broker_sched.store import backends as engines
+from broker_sched.store import schema
 
 
 class Bench(contextlib.ExitStack):

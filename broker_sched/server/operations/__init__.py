@@ -8,7 +8,6 @@ from typing import Any
 
 from broker_sched.amqp.faults import Lost
 from broker_sched.model import codec, workflow
-from broker_sched.model.control import OPERATIONS
 from broker_sched.model.errors import (
     BrokerUnavailable,
     ConfigError,
@@ -19,6 +18,7 @@ from broker_sched.model.errors import (
 )
 from broker_sched.model.job import Job
 from broker_sched.model.schedule import Schedule
+from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.server.operations import dead, jobs, queues, runs, schedules, server, workers
 from broker_sched.server.operations.context import Context, log
 from broker_sched.store.database import BadData, StoreUnavailable

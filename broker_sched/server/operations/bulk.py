@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from broker_sched.engine import bulk as changing
+from broker_sched.engine.unit_of_work import Turn
 from broker_sched.model import codec
-from broker_sched.model.control import Changed, ChangeDead, Filter
 from broker_sched.model.states import State
+from broker_sched.protocol.requests import Changed, ChangeDead, Filter
 from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store import changing
-from broker_sched.store.searching import Condition
-from broker_sched.store.turn import Turn
+from broker_sched.store.queries.search import Condition
 
 
 class Change(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Names
-from broker_sched.client.sealing import Sealer
 from broker_sched.client.session import Session
+from broker_sched.client.submitting import Sealer
 from broker_sched.model.errors import RequestFailed
-from broker_sched.server.attachment import Attachment
-from broker_sched.server.census import Census
-from broker_sched.server.turns import Turns
+from broker_sched.server.broker_session import Attachment
+from broker_sched.server.count_cache import Census
+from broker_sched.server.transactions import Turns
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database
 

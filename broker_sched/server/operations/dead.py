@@ -1,10 +1,10 @@
 """`dead.*`"""
 
-from broker_sched.model.control import Changed, ChangeDead, DeadGroups, ListDead, Nothing, Page
 from broker_sched.model.states import State
+from broker_sched.protocol.requests import Changed, ChangeDead, DeadGroups, ListDead, Nothing, Page
 from broker_sched.server.operations import bulk
 from broker_sched.server.operations.context import Context
-from broker_sched.store import searching
+from broker_sched.store.queries import search as searching
 
 
 async def list_(context: Context, params: ListDead) -> Page:

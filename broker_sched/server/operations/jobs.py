@@ -5,11 +5,18 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from broker_sched import tracing
-from broker_sched.client.sealing import each_of
+from broker_sched.builtin import tracing
+from broker_sched.client.submitting import each_of
+from broker_sched.engine import bulk as changing
+from broker_sched.engine import timers as timing
+from broker_sched.engine.workflows import runs
 from broker_sched.loops import first_of
 from broker_sched.model import codec
-from broker_sched.model.control import (
+from broker_sched.model.errors import JobNotFound, RequestFailed
+from broker_sched.model.job import Job
+from broker_sched.model.states import State
+from broker_sched.model.status import JobStatus
+from broker_sched.protocol.requests import (
     AllSubmitted,
     Cancelled,
     Changed,
@@ -25,14 +32,12 @@ from broker_sched.model.control import (
     Submitted,
     WaitForJobs,
 )
-from broker_sched.model.errors import JobNotFound, RequestFailed
-from broker_sched.model.job import Job
-from broker_sched.model.states import State
-from broker_sched.model.status import JobStatus
-from broker_sched.server.operations import bulk, resending
+from broker_sched.server.operations import bulk
+from broker_sched.server.operations import resend as resending
 from broker_sched.server.operations.context import CALLER, Context, log_change
-from broker_sched.store import changing, reading, runs, searching, timing
 from broker_sched.store.database import StoreUnavailable
+from broker_sched.store.queries import job_status as reading
+from broker_sched.store.queries import search as searching
 
 
 async def submit(context: Context, params: Job) -> Submitted:

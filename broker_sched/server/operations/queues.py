@@ -1,12 +1,13 @@
 """`queues.*`"""
 
-from broker_sched.model.control import Nothing, PickByName, Queues
+from broker_sched.engine import cancel as cancelling
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.fleet import QueueStatus
 from broker_sched.model.job import read_queue_name
+from broker_sched.protocol.fleet import QueueStatus
+from broker_sched.protocol.requests import Nothing, PickByName, Queues
 from broker_sched.server.operations import workers
 from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store import cancelling, overview
+from broker_sched.store.queries import run_status as overview
 
 _MOST_QUEUES = 1000
 

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
+from broker_sched.engine.workflows import runs
 from broker_sched.model import workflow
-from broker_sched.model.control import Cancelled, GetRun, ListRuns, PickRun, RunPage
 from broker_sched.model.status import RunStatus, RunSummary
-from broker_sched.model.traces import traceparent_in
+from broker_sched.protocol.requests import Cancelled, GetRun, ListRuns, PickRun, RunPage
+from broker_sched.protocol.trace_context import traceparent_in
 from broker_sched.server.operations.context import CALLER, Context, log_change
-from broker_sched.store import overview, runs
+from broker_sched.store.queries import run_status as overview
 
 
 async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:

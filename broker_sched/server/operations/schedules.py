@@ -2,7 +2,10 @@
 
 import asyncio
 
-from broker_sched.model.control import (
+from broker_sched.engine.schedules import definitions as schedules
+from broker_sched.model.errors import RequestFailed
+from broker_sched.model.schedule import Schedule, ScheduleStatus, check
+from broker_sched.protocol.requests import (
     Backfill,
     Changed,
     EditSchedule,
@@ -13,10 +16,7 @@ from broker_sched.model.control import (
     SyncSchedules,
     Ticked,
 )
-from broker_sched.model.errors import RequestFailed
-from broker_sched.model.schedule import Schedule, ScheduleStatus, check
 from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store import schedules
 
 
 async def put(context: Context, params: Schedule) -> ScheduleStatus:

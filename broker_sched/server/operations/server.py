@@ -3,11 +3,11 @@
 import time
 
 from broker_sched.hooks.loading import version
-from broker_sched.model.control import GetStats, Nothing
-from broker_sched.model.fleet import ServerStatus, Stats
 from broker_sched.model.times import moment
+from broker_sched.protocol.fleet import ServerStatus, Stats
+from broker_sched.protocol.requests import GetStats, Nothing
 from broker_sched.server.operations.context import Context
-from broker_sched.store import tallies
+from broker_sched.store.queries import stats as tallies
 
 
 async def get(context: Context, params: Nothing) -> ServerStatus:

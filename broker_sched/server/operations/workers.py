@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from broker_sched.amqp.faults import Lost
-from broker_sched.model.control import Nothing, Workers
+from broker_sched.protocol.requests import Nothing, Workers
 from broker_sched.server.operations.context import Context
-from broker_sched.store import workers
+from broker_sched.store.queries import workers
 
 
 async def list_(context: Context, params: Nothing) -> Workers:

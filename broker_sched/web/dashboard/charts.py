@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from broker_sched.model.fleet import Point, Stats
+from broker_sched.protocol.fleet import Point, Stats
 from broker_sched.web.dashboard.wording import duration, number
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
-from broker_sched.model.control import Filter
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.times import read_time_or_age
+from broker_sched.protocol.requests import Filter
 
 _FIELDS = ("state", *Filter.__struct_fields__)
 

@@ -1,0 +1,1 @@
+"""The plugin that supplies the task `http.request`."""

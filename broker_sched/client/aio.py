@@ -1,0 +1,103 @@
+"""The client for an application's own event loop."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import msgspec
+from aio_pika.abc import AbstractConnection
+
+from broker_sched.builtin import tracing
+from broker_sched.client import runs
+from broker_sched.client.aio_transport import AioPikaLine
+from broker_sched.client.envelopes import JobLike
+from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
+from broker_sched.client.session import Session
+from broker_sched.client.submitting import Sealer, each_of, submit_async
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.protocol.fleet import Stats
+from broker_sched.protocol.requests import CancelOutcome
+from broker_sched.settings import load_settings
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the loop that first uses it, until `close`.
+
+    Given an aio-pika `connection`, it opens only channels, and leaves the connection open.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        connection: AbstractConnection | None = None,
+        **settings: Any,
+    ) -> None:
+        if connection is not None:
+            url = str(connection.url)  # type: ignore[attr-defined]
+        self._settings = load_settings(url=url, **settings)
+        self._sealer = Sealer(self._settings)
+        self._connection = connection
+        self._session: Session | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def submit(self, job: str | JobLike, /, **fields: Any) -> AsyncJobHandle[Any]:
+        ids = await submit_async(self._sealer, self, [self._sealer.draft(job, fields)])
+        return AsyncJobHandle(self, ids[0])
+
+    async def submit_many(self, jobs: Iterable[JobLike]) -> list[AsyncJobHandle[Any]]:
+        ids = await submit_async(self._sealer, self, each_of(jobs, self._sealer.draft))
+        return [AsyncJobHandle(self, job_id) for job_id in ids]
+
+    def job(self, job_id: object) -> AsyncJobHandle[Any]:
+        return AsyncJobHandle(self, checked_id(job_id))
+
+    async def cancel(self, task: str, *, key: str) -> CancelOutcome:
+        return await self._call(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+
+    async def submit_run(
+        self,
+        workflow: runs.WorkflowLike,
+        params: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> runs.AsyncRunHandle:
+        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        return runs.AsyncRunHandle(self, await self._call(lambda s: runs.submit(s, request)))
+
+    def get_run(self, run_id: object) -> runs.AsyncRunHandle:
+        return runs.AsyncRunHandle(self, checked_id(run_id))
+
+    async def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
+        return await self._call(lambda session: session.stats(window, queue))
+
+    async def request(
+        self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        headers = tracing.current_headers()
+        answer = await self._call(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        return msgspec.to_builtins(answer)
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def _call(self, work: Work[T]) -> T:
+        if self._session is None:
+            self._session = Session(self._settings, self._connect, {DEFAULT_QUEUE})
+        return await work(self._session)
+
+    async def _connect(self, url: str) -> AioPikaLine:
+        if self._connection is None:
+            return await AioPikaLine.connect(url)
+        return await AioPikaLine(self._connection, is_ours=False).start()

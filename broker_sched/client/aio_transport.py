@@ -1,0 +1,182 @@
+"""A client's connection on aio-pika, which may belong to the application."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import aio_pika
+import aiormq
+from aio_pika.abc import AbstractChannel, AbstractConnection
+from yarl import URL
+
+from broker_sched.amqp import faults, tls
+from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
+from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.sessions import Batch
+from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
+from broker_sched.client.envelopes import DIRECT_REPLY
+from broker_sched.client.transport import Answers
+from broker_sched.protocol.message import Message
+
+_FAULTS = (aiormq.AMQPError, OSError, EOFError, RuntimeError)
+_CODES = {
+    aiormq.ChannelAccessRefused: faults.ACCESS_REFUSED,
+    aiormq.ChannelNotFoundEntity: faults.NOT_FOUND,
+    aiormq.ChannelPreconditionFailed: faults.PRECONDITION_FAILED,
+}
+
+
+class AioPikaLine:
+    def __init__(self, connection: AbstractConnection, *, is_ours: bool) -> None:
+        self._connection = connection
+        self._is_ours = is_ours
+        self._is_broken = False
+        self._channels: list[AbstractChannel] = []
+        self._replies: tuple[Any, Answers] | None = None
+        self._opening = asyncio.Lock()
+
+    @classmethod
+    async def connect(cls, url: str) -> "AioPikaLine":
+        secured = tls.read_url(url)
+        parsed = URL(secured.url).update_query({"auth": "external"} if secured.is_login else {})
+        try:
+            connection = await aio_pika.connect(
+                parsed.with_query({"heartbeat": HEARTBEAT, **parsed.query}),
+                timeout=OPEN_TIMEOUT,
+                ssl_context=secured.context,
+                client_properties={"connection_name": "broker-sched client"},
+            )
+        except _FAULTS as error:
+            if "ACCESS_REFUSED" in str(error):
+                raise faults.login_refused(url) from None
+            if isinstance(error, aiormq.AuthenticationError):
+                raise faults.mechanism_refused(url) from None
+            if "Connection.OpenOk" in str(error):  # aiormq drops the reason that came instead.
+                raise faults.vhost_refused(url) from None
+            raise faults.unreachable(url, str(error) or type(error).__name__) from None
+        return await cls(connection, is_ours=True).start()
+
+    async def start(self) -> "AioPikaLine":
+        try:
+            self._publishing = await self._channel(on_return_raises=True)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_broken or self._publishing.is_closed)
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return faults.read_version(self._publishing.connection.server_properties.get("version"))
+
+    async def declare(self, declarations: list[Declaration]) -> None:
+        channel = await self._channel(publisher_confirms=False)
+        with _as_lost():
+            for item in declarations:
+                await _declare(channel, item)
+
+    async def publish(self, batch: Batch) -> None:
+        async def publish_one(index: int, message: Message) -> None:
+            with _as_lost():
+                try:
+                    await _send(self._publishing, message)
+                except aiormq.PublishError:
+                    self._is_broken = True  # Starting over declares the missing part again.
+                    raise Lost(f"no queue is bound to {message.exchange}") from None
+                except aiormq.DeliveryError:
+                    return
+            del batch.unconfirmed[index]
+
+        sends = [publish_one(*entry) for entry in batch.unconfirmed.items()]
+        errors = await asyncio.gather(*sends, return_exceptions=True)
+        for error in filter(None, errors):
+            raise error
+
+    async def ask(self, request: Message) -> bytes:
+        channel, answers = await self._reply_channel()
+        with _as_lost():
+            return await answers.expect(request, lambda: _send(channel, request))
+
+    async def is_blocked(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._publishing.connection.ready(), 0.01)
+            return False
+        return self.is_open
+
+    def abort(self) -> None:
+        self._is_broken = True
+
+    async def close(self) -> None:
+        for owned in [self._connection] if self._is_ours else self._channels:
+            with contextlib.suppress(Lost), _as_lost():
+                await asyncio.wait_for(owned.close(), CLOSE_TIMEOUT)
+
+    async def _channel(self, **options: Any) -> Any:
+        """aiormq's channel, which a robust connection does not revive behind our back."""
+        with _as_lost():
+            channel = await self._connection.channel(**options)
+            self._channels.append(channel)
+            return await channel.get_underlay_channel()
+
+    async def _reply_channel(self) -> tuple[Any, Answers]:
+        async with self._opening:
+            if self._replies is None or self._replies[0].is_closed:
+                channel, answers = await self._channel(publisher_confirms=False), Answers()
+
+                async def on_reply(message: Any) -> None:
+                    answers.give(message.header.properties.correlation_id, message.body)
+
+                def on_closed(closed: asyncio.Future[Any]) -> None:
+                    answers.fail(_lost(None if closed.cancelled() else closed.exception()))
+
+                channel.closing.add_done_callback(on_closed)
+                with _as_lost():
+                    await channel.basic_consume(DIRECT_REPLY, on_reply, no_ack=True)
+                self._replies = channel, answers
+            return self._replies
+
+
+async def _send(channel: Any, message: Message) -> None:
+    await channel.basic_publish(
+        message.body,
+        exchange=message.exchange,
+        routing_key=message.routing_key,
+        properties=aiormq.spec.Basic.Properties(**message.properties),
+        mandatory=not message.best_effort,
+        wait=False,
+    )
+
+
+async def _declare(channel: Any, item: Declaration) -> None:
+    match item:
+        case Exchange(name, kind, arguments):
+            await channel.exchange_declare(
+                name, exchange_type=kind, durable=True, arguments=arguments
+            )
+        case Queue(name, arguments):
+            await channel.queue_declare(name, durable=True, arguments=arguments)
+        case Binding(source, destination, key, arguments, to_exchange):
+            bind = channel.exchange_bind if to_exchange else channel.queue_bind
+            await bind(destination, source, key, arguments=arguments)
+
+
+@contextlib.contextmanager
+def _as_lost() -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        raise _lost(error) from None
+    except asyncio.CancelledError:
+        # aiormq also cancels the calls on a connection that it has lost.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _lost(None) from None
+
+
+def _lost(error: BaseException | None) -> Lost:
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+    return Lost(str(error or "") or "the connection was lost", code)

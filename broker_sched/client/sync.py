@@ -1,0 +1,163 @@
+"""The client for threads. Its connection lives on a thread of its own, so heartbeats go on."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from broker_sched.builtin import tracing
+from broker_sched.client import runs
+from broker_sched.client.envelopes import JobLike
+from broker_sched.client.handles import JobHandle, Work, checked_id
+from broker_sched.client.session import Session
+from broker_sched.client.submitting import Draft, Sealer, each_of
+from broker_sched.client.transport import PikaLine
+from broker_sched.loops import LoopThread
+from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.protocol.fleet import Stats
+from broker_sched.protocol.requests import CancelOutcome
+from broker_sched.settings import Settings, load_settings
+
+T = TypeVar("T")
+
+_starting = threading.Lock()
+# What a forked child inherited. Collecting it would close sockets that the parent still uses.
+_inherited: list["_Runtime"] = []
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Runtime:
+    """The threads and the connection of one client in one process."""
+
+    def __init__(self, settings: Settings, queues: set[str]) -> None:
+        self.pid = os.getpid()
+        self.is_closed = False
+        self.thread = LoopThread("broker-sched-client")
+        self.session = Session(settings, PikaLine.connect, queues)
+        self.callbacks = ThreadPoolExecutor(1, "broker-sched-callbacks")
+
+    def close(self) -> None:
+        if self.pid != os.getpid():
+            _inherited.append(self)
+        elif self.thread.is_current:  # The garbage collector runs on any thread.
+            threading.Thread(target=self.close, daemon=True).start()
+        else:
+            self.is_closed = True
+            self.thread.run(self.session.close())
+            self.thread.stop()
+            self.callbacks.shutdown(wait=False)
+
+
+class Client:
+    """Does everything by task name or job id. Share one between threads, and across forks.
+
+    It takes any setting, and connects on first use.
+    """
+
+    def __init__(self, url: str | None = None, **settings: Any) -> None:
+        self._settings = load_settings(url=url, **settings)
+        self._sealer = Sealer(self._settings)
+        self._queues = {DEFAULT_QUEUE}
+        self._running: tuple[_Runtime, Callable[[], object]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, job: str | JobLike, /, **fields: Any) -> JobHandle[Any]:
+        """Submits a task name with a job's fields, or a whole job. Returns once it is safe."""
+        return JobHandle(self, self._submit([self._sealer.draft(job, fields)])[0])
+
+    def submit_many(self, jobs: Iterable[JobLike]) -> list[JobHandle[Any]]:
+        """Checks all, then submits them without waiting for each confirm in turn."""
+        ids = self._submit(each_of(jobs, self._sealer.draft))
+        return [JobHandle(self, job_id) for job_id in ids]
+
+    def job(self, job_id: object) -> JobHandle[Any]:
+        return JobHandle(self, checked_id(job_id))
+
+    def cancel(self, task: str, *, key: str) -> CancelOutcome:
+        """Cancels a job by its key, even one that has not arrived yet."""
+        return self._run(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+
+    def submit_run(
+        self,
+        workflow: runs.WorkflowLike,
+        params: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> runs.RunHandle:
+        """Starts a `Workflow`, or one given as data. Returns once a server has stored all of it."""
+        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        return runs.RunHandle(self, self._run(lambda session: runs.submit(session, request)))
+
+    def get_run(self, run_id: object) -> runs.RunHandle:
+        return runs.RunHandle(self, checked_id(run_id))
+
+    def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
+        """Totals, and the success rate and average times of the last `window`, up to a day."""
+        return self._run(lambda session: session.stats(window, queue))
+
+    def request(
+        self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        """Has a server carry out an operation, and returns the result as JSON data."""
+        headers = tracing.current_headers()
+        answer = self._run(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        return msgspec.to_builtins(answer)
+
+    def close(self) -> None:
+        """Drops the connection and pending callbacks. A later call connects again."""
+        with _starting:
+            running, self._running = self._running, None
+        if running is not None:
+            running[1]()
+
+    def _submit(self, drafts: Sequence[Draft]) -> list[str]:
+        envelopes = self._sealer.seal(drafts, self.request)
+        with tracing.publishing(envelopes):
+            self._run(lambda session: session.submit(envelopes))
+        return [job_id for job_id, _ in envelopes]
+
+    def _runtime(self) -> _Runtime:
+        if (running := self._running) and running[0].pid == os.getpid():
+            return running[0]
+        with _starting:
+            if not self._running or self._running[0].pid != os.getpid():
+                runtime = _Runtime(self._settings, self._queues)
+                self._running = runtime, weakref.finalize(self, runtime.close)
+            return self._running[0]
+
+    def _run(self, work: Work[T]) -> T:
+        runtime = self._runtime()
+        return runtime.thread.run(work(runtime.session))
+
+    async def _call(self, work: Work[T]) -> T:
+        runtime = self._runtime()
+        return await asyncio.wrap_future(runtime.thread.submit(work(runtime.session)))
+
+    def _then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None:
+        runtime = self._runtime()
+
+        def hand_over(ended: Future[T]) -> None:
+            if not runtime.is_closed:
+                runtime.callbacks.submit(callback, ended)
+
+        runtime.thread.submit(work(runtime.session)).add_done_callback(hand_over)

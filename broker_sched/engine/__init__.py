@@ -1,0 +1,1 @@
+"""The server's decisions. Each runs in one transaction, and none contains SQL."""

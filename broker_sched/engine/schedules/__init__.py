@@ -1,0 +1,1 @@
+"""Decisions about schedules and their ticks."""

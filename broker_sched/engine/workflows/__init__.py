@@ -1,0 +1,1 @@
+"""Decisions about runs and their steps."""

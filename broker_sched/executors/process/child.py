@@ -1,0 +1,92 @@
+"""The program of a child process: load the app, then run one job after another."""
+
+import asyncio
+import contextlib
+import contextvars
+import signal
+import socket
+import sys
+import threading
+
+import msgspec
+
+from broker_sched import logs
+from broker_sched.builtin import tracing
+from broker_sched.executors import plugin
+from broker_sched.executors.process.frames import Order, Report, Setup, line
+from broker_sched.model.outcome import Outcome, describe, failure
+from broker_sched.model.states import Reason
+from broker_sched.processes import follow_parent
+from broker_sched.settings import Settings
+from broker_sched.tasks import loading
+from broker_sched.tasks.context import CurrentJob
+from broker_sched.tasks.execution import Execution, await_function, run_async, run_plain
+from broker_sched.tasks.registry import Registry
+
+
+class _Child:
+    def __init__(self, parent: socket.socket, loop: asyncio.Runner) -> None:
+        self._parent = parent
+        self._loop = loop
+        self._sending = threading.Lock()
+
+    def serve(self) -> None:
+        with self._parent.makefile("rb") as lines:
+            setup = msgspec.json.decode(lines.readline(), type=Setup)
+            sys.path[:], sys.argv[:] = setup.path, setup.argv
+            try:
+                registry = loading.load(setup.locator)._registry
+                logs.configure(setup.log_level, setup.log_format)
+                registry.run_start_hooks(self._loop.run)
+                settings = Settings.model_construct(disabled_plugins=setup.disabled_plugins)
+                plugins = plugin.all_plugins(settings, registry).checked()
+                self._wrappers = plugin.wrappers(plugins, tracing.spans("broker-sched-worker"))
+            except Exception as error:
+                self._send(Report(outcome=Outcome(reason=Reason.CRASHED, error=describe(error))))
+                return
+            self._send(Report())
+            for order in lines:
+                outcome = self._run(registry, msgspec.json.decode(order, type=Order), setup)
+                for stream in (sys.stdout, sys.stderr):  # A later timeout would lose what is held.
+                    with contextlib.suppress(OSError, ValueError):
+                        stream.flush()
+                self._send(Report(outcome=outcome))
+            registry.run_stop_hooks(self._loop.run)
+
+    def _run(self, registry: Registry, order: Order, setup: Setup) -> Outcome:
+        job = order.job
+        if (task := registry.tasks.get(job.task)) is None:
+            return failure(
+                Reason.CRASHED,
+                f"a child process does not find task {job.task!r}: define it at module level",
+            )
+        current = CurrentJob(
+            *(order.id, job.task, order.queue, order.attempt, order.max_retries, job.meta or {}),
+            order.tick,
+            lambda progress: self._send(Report(progress=progress)),
+            lambda: False,  # A cancel kills this process.
+        )
+        execution = Execution(task, job, current, setup.max_result_size)
+        execution._wrappers = self._wrappers
+        execution._trace, execution._step = order.trace, order.step
+        context = contextvars.Context()
+        if task.is_async:
+            return self._loop.run(run_async(execution, await_function, None), context=context)
+        return context.run(run_plain, execution)
+
+    def _send(self, report: Report) -> None:
+        with self._sending:
+            self._parent.sendall(line(report))
+
+
+def main() -> None:
+    (descriptor,) = follow_parent()
+    # systemd signals every process of a service, and the worker decides when a job stops.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with socket.socket(fileno=int(descriptor)) as parent, asyncio.Runner() as loop:
+        parent.set_inheritable(False)
+        _Child(parent, loop).serve()
+
+
+if __name__ == "__main__":
+    main()

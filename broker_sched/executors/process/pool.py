@@ -1,0 +1,137 @@
+"""The executor that runs each job in a child process, which can be killed."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+import threading
+
+import msgspec
+
+from broker_sched import processes
+from broker_sched.executors.process.frames import Order, Report, Setup, line
+from broker_sched.hooks import Execution, WorkerInfo
+from broker_sched.model.outcome import Outcome, failure
+from broker_sched.model.states import Reason
+from broker_sched.settings import MIB
+
+NOT_IMPORTABLE = (
+    "a child process cannot import the app: assign it to a module-level variable in a file"
+)
+_STOP_TIMEOUT = 10
+_read_report = msgspec.json.Decoder(Report).decode
+
+
+class ProcessExecutor:
+    """Children are spawned when needed and kept, so there is at most one for each slot."""
+
+    async def start(self, worker: WorkerInfo) -> None:
+        self._idle: list[_Child] = []
+        self._setup: Setup | None = None
+        settings = worker._settings
+        if worker._locator is not None:
+            self._setup = Setup(
+                worker._locator,
+                [str(entry) for entry in sys.path],
+                sys.argv,
+                settings.max_result_size,
+                settings.log_level,
+                settings.log_format,
+                settings.disabled_plugins,
+            )
+
+    async def run(self, execution: Execution) -> Outcome:
+        if self._setup is None:
+            return failure(Reason.CRASHED, NOT_IMPORTABLE)
+        with execution.untimed():
+            child = self._take_idle() or _Child()
+        try:
+            if not child.is_ready:
+                with execution.untimed():
+                    if problem := await child.prepare(self._setup):
+                        return problem
+            outcome = await child.run(execution)
+        except (ConnectionError, asyncio.IncompleteReadError):
+            ending = processes.describe_exit(await child.wait(seconds=1))
+            return failure(Reason.CRASHED, f"the job's process {ending}")
+        finally:
+            if child.is_ready:
+                self._idle.append(child)
+            else:
+                child.kill()
+        return outcome
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(child.stop() for child in self._idle))
+
+    def _take_idle(self) -> "_Child | None":
+        while self._idle:
+            if not (child := self._idle.pop()).ended.done():
+                return child
+            child.kill()
+        return None
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.is_ready = False
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[int] = self._loop.create_future()
+        self._writer: asyncio.StreamWriter | None = None
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = processes.spawn(
+                "broker_sched.executors.process.child",
+                str(theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+            )
+        threading.Thread(target=self._reap, name="broker-sched-reaper", daemon=True).start()
+
+    async def prepare(self, setup: Setup) -> Outcome | None:
+        """What went wrong, if the app did not load."""
+        self._reader, self._writer = await asyncio.open_connection(
+            sock=self._socket, limit=32 * MIB
+        )
+        self._writer.write(line(setup))
+        return (await self._receive()).outcome
+
+    async def run(self, execution: Execution) -> Outcome:
+        assert self._writer is not None
+        self.is_ready = False
+        job = execution.job
+        order = Order(
+            *(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick),
+            *(execution._trace, execution._step),
+        )
+        self._writer.write(line(order))
+        while (report := await self._receive()).outcome is None:
+            if report.progress is not None:
+                job._report(report.progress)
+        self.is_ready = True
+        return report.outcome
+
+    async def stop(self) -> None:
+        """The end of its input makes the child run the stop hooks and exit."""
+        assert self._writer is not None
+        self._writer.close()
+        await self.wait(_STOP_TIMEOUT)
+
+    async def wait(self, seconds: float) -> int:
+        await asyncio.wait([self.ended], timeout=seconds)
+        self.kill()
+        return await asyncio.shield(self.ended)
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            processes.kill_group(self._process)
+        (self._writer or self._socket).close()
+
+    async def _receive(self) -> Report:
+        return _read_report(await self._reader.readuntil())
+
+    def _reap(self) -> None:
+        code = self._process.wait()
+        # What it forked would hold the socket open, and hide its death from us.
+        processes.kill_group(self._process)
+        with contextlib.suppress(RuntimeError):  # The loop may have closed.
+            self._loop.call_soon_threadsafe(self.ended.set_result, code)

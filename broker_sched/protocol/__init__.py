@@ -1,0 +1,1 @@
+"""What crosses the broker beside a job: headers, events, requests, notices and heartbeats."""

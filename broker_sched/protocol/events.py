@@ -1,0 +1,92 @@
+"""What workers tell the tracker, and what a publisher with `reply_to` gets back."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from broker_sched.model import codec
+from broker_sched.model.job import Name
+from broker_sched.model.outcome import Error, Progress
+from broker_sched.model.states import State
+from broker_sched.protocol.headers import LARGEST_COUNT
+
+Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
+Time = Annotated[float, Meta(ge=0, le=1e11, description="Seconds since 1970, UTC")]
+
+# Phases order what is known about one attempt. A dead letter ranks just under the event that
+# ended the attempt, because only the event has the traceback.
+PHASE_ENDED = 2**62
+PHASE_DEAD_LETTER = PHASE_ENDED - 1
+
+
+class Event(msgspec.Struct, omit_defaults=True, gc=False):
+    """Everything about one attempt so far, so that it can stand without earlier events."""
+
+    id: Name
+    state: State
+    queue: str
+    task: str | None = None
+    generation: Count = 1
+    attempt: Count = 1
+    restarts: Count = 0
+    updates: Count = 0
+    picked_at: Time | None = None
+    started_at: Time | None = None
+    finished_at: Time | None = None
+    retry_at: Time | None = None
+    result: msgspec.Raw = msgspec.Raw()
+    reason: str | None = None
+    error: Error | None = None
+    progress: Progress | None = None
+    job: msgspec.Raw = msgspec.Raw()
+    """The body of a job that came with no id, whose copy the tracker had to ignore."""
+    priority: Annotated[int, Meta(ge=0, le=255)] | None = None
+    admitted: bool = False
+    """A server released it, so something in the store may wait for its end."""
+    granted: bool = False
+    waited: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    """Seconds from when the attempt could run to its start, if the publisher gave its time."""
+    traceparent: Annotated[str, Meta(pattern="^[0-9a-f-]{55}$")] | None = None
+    """Of the attempt's span."""
+
+    @property
+    def phase(self) -> int:
+        if self.finished_at is not None:
+            return PHASE_ENDED
+        started = 1 + self.updates if self.state is State.RUNNING else 0
+        return phase_of_restart(self.restarts) + started
+
+
+def phase_of_restart(restarts: int) -> int:
+    """Each time that an attempt goes back to a queue or to the store, it outranks its past."""
+    return restarts << 31
+
+
+class Events(msgspec.Struct):
+    """The body of a message on the events exchange."""
+
+    worker: str
+    events: list[Event]
+    v: int = 1
+
+
+def pack_events(worker: str, encoded: list[bytes]) -> bytes:
+    """An `Events` body from events that were encoded singly, to know their sizes."""
+    return b'{"v":1,"worker":%b,"events":[%b]}' % (codec.encode(worker), b",".join(encoded))
+
+
+class Reply(msgspec.Struct):
+    """A job's final state, sent to its `reply_to`."""
+
+    id: str
+    state: State
+    result: msgspec.Raw
+    error: Error | None
+    reason: str | None
+
+
+def reply_body(event: Event) -> bytes:
+    error = event.error and Error(event.error.type, event.error.message)
+    result = event.result or msgspec.Raw(b"null")
+    return codec.encode(Reply(event.id, event.state, result, error, event.reason))

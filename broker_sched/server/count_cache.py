@@ -1,0 +1,52 @@
+"""Counts that are exact while they are quick, and otherwise a few seconds old."""
+
+import asyncio
+import contextlib
+import time
+from typing import Generic, TypeVar
+
+from broker_sched.loops import all_of, wait_for
+from broker_sched.store.database import Database, StoreUnavailable
+from broker_sched.store.queries import counts as counting
+
+T = TypeVar("T")
+
+# Multiples of the time that a count takes.
+_PAUSE_IF_ASKED = 4
+_PAUSE_IF_NOT = 200
+
+
+class _Kept(Generic[T]):
+    def __init__(self, database: Database, count: counting.Count[T]) -> None:
+        self._database = database
+        self._count = count
+        self._latest: T | None = None
+        self._asked = asyncio.Event()
+
+    async def get(self) -> T:
+        if self._latest is None or await self._database.read(self._count.is_quick):
+            self._latest = await self._database.read(self._count.read)
+        else:
+            self._asked.set()
+        return self._latest
+
+    async def keep(self) -> None:
+        while True:
+            began = time.monotonic()
+            with contextlib.suppress(StoreUnavailable):
+                if not await self._database.read(self._count.is_quick):
+                    self._latest = await self._database.read_slowly(self._count.read)
+            took = time.monotonic() - began
+            self._asked.clear()
+            await asyncio.sleep(max(took * _PAUSE_IF_ASKED, 1))
+            await wait_for(self._asked, max(took * _PAUSE_IF_NOT, 10))
+
+
+class Census:
+    def __init__(self, database: Database) -> None:
+        self.by_state = _Kept(database, counting.BY_STATE)
+        self.by_queue = _Kept(database, counting.BY_QUEUE)
+        self.dead_groups = _Kept(database, counting.DEAD_GROUPS)
+
+    async def keep(self) -> None:
+        await all_of(self.by_state.keep(), self.by_queue.keep(), self.dead_groups.keep())

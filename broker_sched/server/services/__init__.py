@@ -1,0 +1,1 @@
+"""The server's background loops, each named for its one duty."""

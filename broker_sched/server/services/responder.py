@@ -1,0 +1,77 @@
+"""Answers the requests that come through the control exchange."""
+
+import logging
+from typing import Any
+
+import msgspec
+import pika
+
+from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.publisher import Publisher
+from broker_sched.loops import Chores
+from broker_sched.model import codec
+from broker_sched.model.errors import InvalidJob, RequestFailed
+from broker_sched.protocol.message import reply
+from broker_sched.protocol.requests import OPERATIONS, Refusal, Request, Response
+from broker_sched.server.operations import LARGEST_REQUEST, carry_out
+from broker_sched.server.operations.context import CALLER, Caller, Context
+
+log = logging.getLogger("broker_sched.server")
+
+_PREFETCH = 64
+_MOST_OPEN = 10_000
+_REQUEST = codec.Reader(Request, "request")
+
+
+class Control:
+    def __init__(self, channel: Channel, context: Context, publisher: Publisher) -> None:
+        self._channel = channel
+        self._context = context
+        self._publisher = publisher
+        self._open = Chores()
+
+    async def run(self, queue: str) -> None:
+        try:
+            await self._channel.consume(queue, self._on_message, _PREFETCH)
+            await self._channel.until_lost()
+        finally:
+            await self._open.cancel()
+
+    def _on_message(
+        self, _: object, method: Any, properties: pika.BasicProperties, body: bytes
+    ) -> None:
+        self._open.start(self._serve(method.delivery_tag, properties, body))
+
+    async def _serve(self, tag: int, asked: pika.BasicProperties, body: bytes) -> None:
+        is_acked = False
+        try:
+            request = _REQUEST.read(body, LARGEST_REQUEST)
+            # A read may wait long and is simply asked again; a change has to outlive a crash.
+            if request.op in OPERATIONS and OPERATIONS[request.op].reads_only:
+                if len(self._open) > _MOST_OPEN:
+                    raise RequestFailed("the server has too many open requests", "unavailable")
+                is_acked = self._ack(tag)
+            CALLER.set(
+                Caller(f"AMQP user {asked.user_id!r}" if asked.user_id else "AMQP", asked.headers)
+            )
+            result = await carry_out(self._context, request.op, bytes(request.params) or b"{}")
+            response = Response(msgspec.Raw(codec.encode(result)))
+        except InvalidJob as error:
+            response = Response(error=Refusal("invalid_request", str(error)))
+        except RequestFailed as error:
+            response = Response(error=Refusal(error.code, str(error)))
+        except Exception:
+            log.exception("a request failed")
+            response = Response(error=Refusal("internal", "the server failed; see its log"))
+        if not self._channel.is_open:  # The broker gives a change to the next server.
+            return
+        if not is_acked:
+            self._ack(tag)
+        if asked.reply_to:
+            answer = reply(asked.reply_to, asked.correlation_id, codec.encode(response))
+            await self._publisher.send([answer])
+
+    def _ack(self, tag: int) -> bool:
+        if self._channel.is_open:
+            self._channel.pika.basic_ack(tag)
+        return True

@@ -1,0 +1,1 @@
+"""All SQL, by subject. Each function takes the connection of an open transaction."""

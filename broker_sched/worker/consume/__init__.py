@@ -1,0 +1,1 @@
+"""Takes deliveries from the broker's queues."""

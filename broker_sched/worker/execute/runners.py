@@ -1,0 +1,240 @@
+"""Takes jobs from the slots to their executors, away from the connection's loop."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import uvloop
+
+from broker_sched.builtin import tracing
+from broker_sched.builtin.http import plugin as http
+from broker_sched.executors import plugin
+from broker_sched.executors.process.pool import NOT_IMPORTABLE
+from broker_sched.executors.thread import ThreadExecutor
+from broker_sched.hooks import Execution, Executor, WorkerInfo
+from broker_sched.hooks.loading import Plugins
+from broker_sched.hooks.observers import Observers
+from broker_sched.loops import LoopThread
+from broker_sched.model.errors import ConfigError, nearest
+from broker_sched.model.outcome import Outcome
+from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
+from broker_sched.tasks.execution import run_async
+from broker_sched.tasks.registry import Registry
+from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.execute.instrumentation import Escort
+from broker_sched.worker.execute.slots import Slots
+
+log = logging.getLogger(__name__)
+
+_MOST_ISOLATED = 8
+_CLEAN_UP_TIMEOUT = 5
+_STOP_TIMEOUT = 30
+
+
+class Runner(Protocol):
+    def start(self, delivery: Delivery) -> None:
+        """Called from any thread. The runner calls `Slots.finish` in the end."""
+
+    def cancel(self, delivery: Delivery) -> None:
+        """Interrupts the job, if that can be done."""
+
+
+class _ThreadRunner:
+    def __init__(
+        self, executor: ThreadExecutor, slots: Slots, max_result_size: int, escort: Escort | None
+    ) -> None:
+        self._executor = executor
+        self._escort = escort
+        self._slots = slots
+        self._max_result_size = max_result_size
+
+    def start(self, delivery: Delivery) -> None:
+        self._executor.hand_over(functools.partial(self._run, delivery))
+
+    def cancel(self, delivery: Delivery) -> None:
+        pass
+
+    def _run(self, delivery: Delivery | None) -> None:
+        while delivery is not None:
+            delivery = self._slots.finish(delivery, delivery.veto() or self._attempt(delivery))
+
+    def _attempt(self, delivery: Delivery) -> Outcome:
+        execution = delivery.execution(self._max_result_size)
+        if self._escort is None:
+            return self._executor.run_here(execution)
+        self._escort.begin(delivery, execution, in_child=False)
+        self._escort.end(delivery, outcome := self._executor.run_here(execution))
+        return outcome
+
+
+class _LoopRunner:
+    def __init__(
+        self,
+        run: Any,
+        thread: LoopThread,
+        slots: Slots,
+        max_result_size: int,
+        escort: Escort | None,
+        *,
+        in_child: bool,
+    ) -> None:
+        self.thread = thread
+        self._escort = escort
+        self._in_child = in_child
+        self._run_execution = run
+        self._slots = slots
+        self._max_result_size = max_result_size
+        self._tasks: dict[Delivery, asyncio.Task[None]] = {}
+
+    def start(self, delivery: Delivery) -> None:
+        self.thread.loop.call_soon_threadsafe(self._spawn, delivery)
+
+    def cancel(self, delivery: Delivery) -> None:
+        self.thread.loop.call_soon_threadsafe(self._cancel, delivery)
+
+    def _cancel(self, delivery: Delivery) -> None:
+        # A task that is cancelled before its first step would never free its slot; `veto` stops it.
+        if delivery in self._tasks and delivery.has_begun:
+            self._tasks[delivery].cancel()
+
+    async def interrupt(self) -> None:
+        await asyncio.sleep(0)  # A task that is cancelled before its first step leaves a warning.
+        if tasks := list(self._tasks.values()):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _spawn(self, delivery: Delivery) -> None:
+        self._tasks[delivery] = self.thread.loop.create_task(
+            self._run(delivery), context=contextvars.Context()
+        )
+
+    async def _run(self, delivery: Delivery) -> None:
+        execution = delivery.execution(self._max_result_size)
+        if (outcome := delivery.veto()) is None:
+            if self._escort is not None:
+                self._escort.begin(delivery, execution, in_child=self._in_child)
+            outcome = await run_async(execution, self._run_execution, delivery.timeout)
+            if self._escort is not None:
+                self._escort.end(delivery, outcome)
+        del self._tasks[delivery]
+        if following := self._slots.finish(delivery, outcome):
+            self._spawn(following)
+
+
+class Runners:
+    """The executors of one worker, and the app's start and stop hooks around them."""
+
+    def __init__(self, registry: Registry, worker: WorkerInfo, slots: Slots) -> None:
+        self._registry = registry
+        self._worker = worker
+        self._slots = slots
+        self._plugins = plugin.all_plugins(worker._settings, registry).checked()
+        self.observers = Observers(self._plugins)
+        if http.HTTP in self._plugins.executors():
+            registry.tasks.setdefault(http.TASK, http.task())
+        self._executors = _choose_executors(registry, worker, self._plugins)
+        self._isolated: Runner | None = None
+        self._started: list[tuple[Executor, LoopThread]] = []
+        self._hooks_ran = False
+        self._isolation = asyncio.Semaphore(_MOST_ISOLATED)
+        self._by_name: dict[str, Runner] = {}
+        # Two loops, so that an `async def` that blocks cannot delay a child's timeout.
+        self._tasks = LoopThread("broker-sched-tasks", uvloop.new_event_loop)
+        self._others = LoopThread("broker-sched-executors")
+
+    async def start(self) -> None:
+        await asyncio.to_thread(self._registry.run_start_hooks, self._tasks.run)
+        self._hooks_ran = True
+        # After the app's hooks, which may set up tracing themselves.
+        escort = Escort(self._plugins, self.observers, tracing.spans("broker-sched-worker"))
+        common = (
+            self._slots,
+            self._worker._settings.max_result_size,
+            escort if escort.is_needed else None,
+        )
+        await asyncio.to_thread(self.observers.tell, "on_worker_start", self._worker)
+        for name, executor in self._executors.items():
+            thread = self._tasks if name == ASYNCIO else self._others
+            try:
+                await thread.call(executor.start(self._worker))
+            except Exception as error:
+                raise ConfigError(f"executor {name!r} did not start: {error}") from error
+            self._started.append((executor, thread))
+            self._by_name[name] = (
+                _ThreadRunner(executor, *common)
+                if type(executor) is ThreadExecutor
+                else _LoopRunner(executor.run, thread, *common, in_child=name == PROCESS)
+            )
+        if PROCESS in self._executors and self._worker._locator:
+            self._isolated = _LoopRunner(self._run_isolated, self._others, *common, in_child=True)
+
+    def pick(self, executor: str, *, isolate: bool) -> Runner:
+        if isolate and executor in (THREAD, ASYNCIO) and self._isolated:
+            return self._isolated
+        return self._by_name[executor]
+
+    async def interrupt(self) -> None:
+        """Cancels what can be cancelled, and gives it a moment to clean up."""
+        runners = [r for r in (*self._by_name.values(), self._isolated) if type(r) is _LoopRunner]
+        await asyncio.wait(
+            [asyncio.wrap_future(runner.thread.submit(runner.interrupt())) for runner in runners],
+            timeout=_CLEAN_UP_TIMEOUT,
+        )
+
+    async def stop(self) -> None:
+        for executor, thread in self._started:
+            try:
+                await asyncio.wait_for(thread.call(executor.stop()), _STOP_TIMEOUT)
+            except Exception:
+                log.exception("executor %s did not stop cleanly", type(executor).__name__)
+        await asyncio.to_thread(self.observers.close)
+        if self._hooks_ran:
+            await asyncio.to_thread(self.observers.tell, "on_worker_stop", self._worker)
+            await asyncio.to_thread(
+                self._registry.run_stop_hooks,
+                lambda hook: self._tasks.submit(hook).result(_STOP_TIMEOUT),
+            )
+        for thread in (self._tasks, self._others):
+            await asyncio.to_thread(thread.stop)
+
+    async def _run_isolated(self, execution: Execution) -> Any:
+        # Few at a time: a worker with 1,000 slots for coroutines has no room for 1,000 processes.
+        with execution.untimed():
+            await self._isolation.acquire()
+        try:
+            return await self._executors[PROCESS].run(execution)
+        finally:
+            self._isolation.release()
+
+
+def _choose_executors(
+    registry: Registry, worker: WorkerInfo, plugins: Plugins
+) -> dict[str, Executor]:
+    classes = plugins.executors()
+    users = dict.fromkeys({ASYNCIO, THREAD, PROCESS} & classes.keys(), "")
+    for task in registry.tasks.values():
+        name = task.executor_for(task.timeout)
+        if name == PROCESS and worker._locator is None:
+            raise ConfigError(f"task {task.name!r} runs in a child process, but {NOT_IMPORTABLE}")
+        users.setdefault(name, task.name)
+    return {name: make_executor(users[name], name, classes) for name in sorted(users)}
+
+
+def make_executor(task: str, name: str, classes: dict[str, Callable[[], Executor]]) -> Executor:
+    if name not in classes:
+        raise ConfigError(
+            f"task {task!r}: no plugin supplies executor {name!r}{nearest(name, classes)}"
+        )
+    try:
+        executor = classes[name]()
+        for method in ("start", "run", "stop"):
+            if not inspect.iscoroutinefunction(getattr(executor, method, None)):
+                raise TypeError(f"it needs `async def {method}`")
+    except Exception as error:
+        raise ConfigError(f"executor {name!r} cannot be used: {error}") from None
+    return executor

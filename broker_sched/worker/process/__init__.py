@@ -1,0 +1,1 @@
+"""The worker as an operating system process: its program, supervisor and probes."""

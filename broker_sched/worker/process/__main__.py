@@ -1,0 +1,91 @@
+"""The program of one worker process, which a supervisor spawns."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+
+import msgspec
+import uvloop
+
+from broker_sched import logs
+from broker_sched.builtin.http.plugin import LOOPBACK
+from broker_sched.loops import first_of
+from broker_sched.model.errors import BrokerSchedError
+from broker_sched.processes import follow_parent
+from broker_sched.tasks import loading
+from broker_sched.worker.process.recycling import until_worn_out
+from broker_sched.worker.process.supervisor import CANNOT_WORK, HURRY, RECYCLED, WorkerOptions
+from broker_sched.worker.worker import Worker
+
+log = logging.getLogger("broker_sched.worker")
+
+
+_PULSE = 0.25
+
+
+async def _run(
+    app: loading.BaseApp, locator: loading.Locator, options: WorkerOptions, pulse: socket.socket
+) -> int:
+    """Returns the exit code."""
+    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    def on_sigterm() -> None:
+        stop.set()
+        loop.call_later(options.grace, hurry.set)
+
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+    loop.add_signal_handler(HURRY, hurry.set)
+
+    async def drain_when_due() -> None:
+        await first_of(stop.wait(), until_worn_out(worker.slots, options.max_megabytes))
+        # Recycling waits for as long as jobs take, or a long one would never get to its end.
+        await worker.drain(options.grace if stop.is_set() else None, hurry)
+
+    async def tell_supervisor() -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                pulse.send(b"1" if worker.is_consuming else b"0", socket.MSG_DONTWAIT)
+            await asyncio.sleep(_PULSE)
+
+    settings = app._settings
+    if options.is_dev and "http_allow_hosts" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"http_allow_hosts": LOOPBACK})
+    worker = Worker(app._registry, settings, locator, options.queues, options.concurrency)
+    worker.slots.most_starts = options.max_jobs
+    try:
+        await first_of(worker.start(), stop.wait(), tell_supervisor())
+        if not stop.is_set():
+            await first_of(worker.work(), drain_when_due(), tell_supervisor())
+    finally:
+        await worker.close()
+    return 0 if stop.is_set() else RECYCLED
+
+
+def main() -> int:
+    given, pulse_to = follow_parent()
+    options = msgspec.json.decode(given, type=WorkerOptions)
+    try:
+        locator = loading.parse(options.app)
+        app = loading.load(locator)
+        logs.configure(app._settings.log_level, app._settings.log_format)
+        if options.is_dev:
+            logging.getLogger("broker_sched.jobs").setLevel(logging.DEBUG)
+        with socket.socket(fileno=int(pulse_to)) as pulse:
+            code = uvloop.run(_run(app, locator, options, pulse))
+    except BrokerSchedError as error:
+        print(logs.explain(error), file=sys.stderr)
+        return CANNOT_WORK
+    log.info("worker stopped")
+    return code
+
+
+if __name__ == "__main__":
+    code = main()
+    # A thread that a task started must not keep a drained worker alive.
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(code))
+    signal.alarm(5)
+    sys.exit(code)
