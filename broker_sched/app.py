@@ -208,7 +208,7 @@ class App(BaseApp):
         """Made late, so that importing an app reads no settings."""
         if not self._made:
             client = Client(**self._given)
-            client._queues, client._sealer.plugins = self._queues, self._registry.plugins
+            client._queues, client._builder.plugins = self._queues, self._registry.plugins
             self._made.setdefault("client", client)  # Atomic, and safe in a fork, unlike a lock.
         return self._made["client"]
 
@@ -247,7 +247,7 @@ class App(BaseApp):
     def _typed(self, job: JobLike, handle: JobHandle[Any]) -> JobHandle[Any]:
         name = job.task if isinstance(job, Job) else job["task"]
         if task := self._registry.tasks.get(name):
-            handle._shape = task.signature.result
+            handle._adapter = task.signature.result
         return handle
 
 

@@ -10,7 +10,7 @@ import uvloop
 
 from broker_sched.amqp.faults import Lost
 from broker_sched.local.broker import LocalBroker
-from broker_sched.loops import Chores, LoopThread
+from broker_sched.loops import BackgroundTasks, LoopThread
 from broker_sched.model.errors import ConfigError
 from broker_sched.server.namespace_lock import AnotherServer
 from broker_sched.server.server import Server
@@ -25,7 +25,7 @@ class _Scheduler:
     def __init__(self, app: loading.BaseApp, concurrency: int) -> None:
         self._app = app
         self._concurrency = concurrency
-        self._duties = Chores()
+        self._duties = BackgroundTasks()
         self._server: Server | None = None
         self._worker: Worker | None = None
 

@@ -61,7 +61,7 @@ class LoopThread:
         self.loop.close()
 
 
-class Chores:
+class BackgroundTasks:
     """Tasks that nobody awaits. It holds them, since the loop keeps only weak references."""
 
     def __init__(self) -> None:

@@ -75,7 +75,9 @@ class Task(Generic[P, Called, R]):
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
         """The job as data with its id fixed, for `app.submit` after a database commit."""
         draft = self._draft(args, kwargs)
-        self._client()._sealer.seal_as_it_is(draft)  # What is too large must fail before that.
+        self._client()._builder.build_without_hooks(
+            draft
+        )  # What is too large must fail before that.
         return draft.job
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
@@ -86,7 +88,7 @@ class Task(Generic[P, Called, R]):
 
     async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncJobHandle[R]:
         client = self._client()
-        (job_id,) = await submit_async(client._sealer, client, [self._draft(args, kwargs)])
+        (job_id,) = await submit_async(client._builder, client, [self._draft(args, kwargs)])
         return AsyncJobHandle(client, job_id, self._definition.signature.result)
 
     def submit_many(
@@ -100,9 +102,9 @@ class Task(Generic[P, Called, R]):
             raise InvalidJob(
                 "many jobs cannot share one id or key: use app.submit_many with prepare"
             )
-        client, shape = self._client(), self._definition.signature.result
+        client, adapter = self._client(), self._definition.signature.result
         ids = client._submit(each_of(calls, lambda call: self._draft(*_arguments(call))))
-        return [JobHandle(client, job_id, shape) for job_id in ids]
+        return [JobHandle(client, job_id, adapter) for job_id in ids]
 
     def cancel(self, *, key: str) -> CancelOutcome:
         """Cancels this task's job with that key, even if it has not arrived yet."""

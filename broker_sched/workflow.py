@@ -7,7 +7,7 @@ from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job
 from broker_sched.model.workflow import LITERAL, OUTCOME, PARAM, RESULT
 from broker_sched.task import Task
-from broker_sched.tasks.values import ANY, Misfit
+from broker_sched.tasks.values import ANY, InvalidValue
 
 
 class _Reference:
@@ -90,8 +90,8 @@ def _as_data(value: Any) -> Any:
         return {key: _as_data(item) for key, item in value.items()}
     try:
         data = ANY.to_data(value)
-    except Misfit as misfit:
-        raise InvalidJob(f"a step's argument does not fit: {misfit}") from None
+    except InvalidValue as invalid:
+        raise InvalidJob(f"a step's argument does not fit: {invalid}") from None
     return {LITERAL: data} if isinstance(data, dict | list) else data
 
 

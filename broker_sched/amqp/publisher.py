@@ -5,8 +5,8 @@ import logging
 
 from broker_sched.amqp import faults
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.reconnector import Link
-from broker_sched.amqp.sessions import Batch, Prepare, PublishingWire
+from broker_sched.amqp.reconnector import Reconnector
+from broker_sched.amqp.sessions import Batch, Prepare, PublishingSession
 from broker_sched.protocol.message import Message
 from broker_sched.settings import Settings
 
@@ -17,8 +17,11 @@ class Publisher:
     """For workers and servers, which have no deadline and nobody to raise to."""
 
     def __init__(self, settings: Settings, name: str, prepare: Prepare) -> None:
-        self.link = Link(
-            settings, name, lambda url: PublishingWire.open(url, name, prepare), patient=True
+        self.reconnector = Reconnector(
+            settings,
+            name,
+            lambda url: PublishingSession.open(url, name, prepare),
+            keeps_trying=True,
         )
 
     async def send(self, messages: list[Message]) -> None:
@@ -26,7 +29,7 @@ class Publisher:
         pause = 0.05
         while batch.unconfirmed:
             try:
-                await (await self.link.get()).publish(batch)
+                await (await self.reconnector.get()).publish(batch)
                 trouble = "a queue refused it"
             except Lost as lost:
                 trouble = str(lost)

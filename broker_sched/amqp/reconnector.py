@@ -26,7 +26,7 @@ class Closable(Protocol):
 W = TypeVar("W", bound=Closable)
 
 
-class Link(Generic[W]):
+class Reconnector(Generic[W]):
     """Holds what `opener` makes from a URL.
 
     A `patient` link has a process depending on it: once it has worked, it outwaits even a
@@ -39,13 +39,13 @@ class Link(Generic[W]):
         name: str,
         opener: Callable[[str], Awaitable[W]],
         *,
-        patient: bool = False,
+        keeps_trying: bool = False,
     ) -> None:
         self.current: W | None = None
         self._settings = settings
         self._name = name
         self._opener = opener
-        self._patient = patient
+        self._keeps_trying = keeps_trying
         self._lock = asyncio.Lock()
         self._tries = 0
         self._has_worked = False
@@ -87,14 +87,14 @@ class Link(Generic[W]):
                 urls = self._settings.urls()
                 opened = await self._opener(urls[self._tries % len(urls)])
             except (Lost, ConfigError) as error:
-                if isinstance(error, ConfigError) and not (self._patient and self._has_worked):
+                if isinstance(error, ConfigError) and not (self._keeps_trying and self._has_worked):
                     raise
-                if self._patient and str(error) != self._trouble:
+                if self._keeps_trying and str(error) != self._trouble:
                     log.warning("%s: %s; trying again", self._name, error)
                 self._trouble = str(error)
                 self._tries += 1
             else:
-                if self._patient and self._has_worked:
+                if self._keeps_trying and self._has_worked:
                     log.info("%s: connected again", self._name)
                 self._has_worked, self._trouble = True, ""
                 return opened

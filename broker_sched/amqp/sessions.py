@@ -14,7 +14,7 @@ from broker_sched.protocol.message import Message
 Prepare = Callable[[Connection], Awaitable[None]]
 
 
-class Wire:
+class ChannelSession:
     def __init__(self, connection: Connection, channel: Channel) -> None:
         self.connection = connection
         self.channel = channel
@@ -58,7 +58,7 @@ class _Flight:
         self.answered: asyncio.Future[Lost | None] = asyncio.get_running_loop().create_future()
 
 
-class PublishingWire(Wire):
+class PublishingSession(ChannelSession):
     """Pipelined publisher confirms."""
 
     async def _start(self) -> None:

@@ -100,8 +100,8 @@ def setup(app: str | None, queues: list[str]) -> None:
     import asyncio
 
     from broker_sched.amqp.connection import Connection
-    from broker_sched.amqp.reconnector import Link
-    from broker_sched.amqp.sessions import Wire
+    from broker_sched.amqp.reconnector import Reconnector
+    from broker_sched.amqp.sessions import ChannelSession
 
     loaded = options.configured(app)
     settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})
@@ -110,9 +110,11 @@ def setup(app: str | None, queues: list[str]) -> None:
         await connection.declare(settings, queues)
 
     async def connect() -> None:
-        link = Link(settings, "setup", lambda url: Wire.open(url, "setup", declare))
-        await link.get_within(settings.submit_timeout)
-        await link.close()
+        reconnector = Reconnector(
+            settings, "setup", lambda url: ChannelSession.open(url, "setup", declare)
+        )
+        await reconnector.get_within(settings.submit_timeout)
+        await reconnector.close()
 
     asyncio.run(connect())
     click.echo(f"Namespace {settings.namespace} is ready, with queues: {', '.join(queues)}")

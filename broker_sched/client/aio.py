@@ -9,11 +9,11 @@ from aio_pika.abc import AbstractConnection
 
 from broker_sched.builtin import tracing
 from broker_sched.client import runs
-from broker_sched.client.aio_transport import AioPikaLine
+from broker_sched.client.aio_transport import AioPikaTransport
 from broker_sched.client.envelopes import JobLike
 from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
-from broker_sched.client.session import Session
-from broker_sched.client.submitting import Sealer, each_of, submit_async
+from broker_sched.client.session import ClientSession
+from broker_sched.client.submitting import MessageBuilder, each_of, submit_async
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.protocol.fleet import Stats
 from broker_sched.protocol.requests import CancelOutcome
@@ -38,9 +38,9 @@ class AsyncClient:
         if connection is not None:
             url = str(connection.url)  # type: ignore[attr-defined]
         self._settings = load_settings(url=url, **settings)
-        self._sealer = Sealer(self._settings)
+        self._builder = MessageBuilder(self._settings)
         self._connection = connection
-        self._session: Session | None = None
+        self._session: ClientSession | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -49,11 +49,11 @@ class AsyncClient:
         await self.close()
 
     async def submit(self, job: str | JobLike, /, **fields: Any) -> AsyncJobHandle[Any]:
-        ids = await submit_async(self._sealer, self, [self._sealer.draft(job, fields)])
+        ids = await submit_async(self._builder, self, [self._builder.draft(job, fields)])
         return AsyncJobHandle(self, ids[0])
 
     async def submit_many(self, jobs: Iterable[JobLike]) -> list[AsyncJobHandle[Any]]:
-        ids = await submit_async(self._sealer, self, each_of(jobs, self._sealer.draft))
+        ids = await submit_async(self._builder, self, each_of(jobs, self._builder.draft))
         return [AsyncJobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> AsyncJobHandle[Any]:
@@ -94,10 +94,10 @@ class AsyncClient:
 
     async def _call(self, work: Work[T]) -> T:
         if self._session is None:
-            self._session = Session(self._settings, self._connect, {DEFAULT_QUEUE})
+            self._session = ClientSession(self._settings, self._connect, {DEFAULT_QUEUE})
         return await work(self._session)
 
-    async def _connect(self, url: str) -> AioPikaLine:
+    async def _connect(self, url: str) -> AioPikaTransport:
         if self._connection is None:
-            return await AioPikaLine.connect(url)
-        return await AioPikaLine(self._connection, is_ours=False).start()
+            return await AioPikaTransport.connect(url)
+        return await AioPikaTransport(self._connection, is_ours=False).start()

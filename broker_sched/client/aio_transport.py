@@ -27,7 +27,7 @@ _CODES = {
 }
 
 
-class AioPikaLine:
+class AioPikaTransport:
     def __init__(self, connection: AbstractConnection, *, is_ours: bool) -> None:
         self._connection = connection
         self._is_ours = is_ours
@@ -37,7 +37,7 @@ class AioPikaLine:
         self._opening = asyncio.Lock()
 
     @classmethod
-    async def connect(cls, url: str) -> "AioPikaLine":
+    async def connect(cls, url: str) -> "AioPikaTransport":
         secured = tls.read_url(url)
         parsed = URL(secured.url).update_query({"auth": "external"} if secured.is_login else {})
         try:
@@ -57,7 +57,7 @@ class AioPikaLine:
             raise faults.unreachable(url, str(error) or type(error).__name__) from None
         return await cls(connection, is_ours=True).start()
 
-    async def start(self) -> "AioPikaLine":
+    async def start(self) -> "AioPikaTransport":
         try:
             self._publishing = await self._channel(on_return_raises=True)
         except BaseException:

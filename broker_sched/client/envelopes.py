@@ -34,7 +34,7 @@ from broker_sched.model.workflow import LARGEST_WORKFLOW
 from broker_sched.protocol.headers import SUBMITTED
 from broker_sched.protocol.message import JSON, Message, persistent
 from broker_sched.protocol.requests import OPERATIONS, Request, Response
-from broker_sched.tasks.values import ANY, Misfit, Shape
+from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter
 
 JobLike = Job | Mapping[str, Any]
 Envelope = tuple[str, Message]
@@ -65,8 +65,8 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
             data[name] = in_seconds(data[name])
     try:
         job = read_job(ANY.dump(data), max_size)
-    except Misfit as misfit:
-        raise InvalidJob(f"the job is invalid: {misfit}", Reason.INVALID_ARGUMENTS) from None
+    except InvalidValue as invalid:
+        raise InvalidJob(f"the job is invalid: {invalid}", Reason.INVALID_ARGUMENTS) from None
     return job if job.id else replace(job, id=new_id())
 
 
@@ -79,7 +79,7 @@ def in_seconds(duration: float | timedelta | str | None) -> float | None:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
-def seal(job: Job, names: Names, max_size: int, needs: Sequence[limits.Need] = ()) -> Envelope:
+def seal(job: Job, names: Names, max_size: int, needs: Sequence[limits.Permit] = ()) -> Envelope:
     """`job` is valid and has an id. One that must wait goes straight to the tracker."""
     body = codec.encode(job)
     codec.check_limits(body, "job", max_size)
@@ -110,7 +110,7 @@ def request_message(
         raw = params if isinstance(params, bytes) else ANY.dump(dict(params))
         body = codec.encode(Request(op, msgspec.Raw(raw)))
         codec.check_limits(body, "request", LARGEST_WORKFLOW + 1000)
-    except (Misfit, UnicodeError) as error:
+    except (InvalidValue, UnicodeError) as error:
         raise RequestFailed(f"the parameters are invalid: {error}") from None
     properties = {
         "content_type": JSON,
@@ -126,20 +126,20 @@ def request_message(
 def read_response(op: str, body: bytes) -> Any:
     response = _read_response(body)
     if (error := response.error) is None:
-        shape = OPERATIONS[op].result if op in OPERATIONS else Any
-        return msgspec.json.decode(response.result, type=shape)
+        adapter = OPERATIONS[op].result if op in OPERATIONS else Any
+        return msgspec.json.decode(response.result, type=adapter)
     if error.code == "not_found":
         raise JobNotFound(error.message)
     raise RequestFailed(error.message, error.code)
 
 
-def result_of(status: JobStatus, shape: Shape) -> Any:
+def result_of(status: JobStatus, adapter: ValueAdapter) -> Any:
     """The result of a final job, or the exception that says why there is none."""
     if status.state is State.SUCCEEDED:
         try:
-            return shape.load(status.result)
-        except Misfit as misfit:
-            cause = f"job {status.id} succeeded, but its result does not fit the hint: {misfit}"
+            return adapter.load(status.result)
+        except InvalidValue as invalid:
+            cause = f"job {status.id} succeeded, but its result does not fit the hint: {invalid}"
             raise InvalidJob(cause, Reason.INVALID_RESULT) from None
     cause = f": {status.error.type}: {status.error.message}" if status.error else ""
     error = _NO_RESULT[status.state](f"job {status.id} {status.state}{cause}", status)

@@ -8,16 +8,16 @@ from datetime import datetime, timedelta
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from broker_sched.client.envelopes import result_of
-from broker_sched.client.session import Session
+from broker_sched.client.session import ClientSession
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import is_name
 from broker_sched.model.status import JobStatus
 from broker_sched.protocol.requests import CancelOutcome
-from broker_sched.tasks.values import ANY, Shape
+from broker_sched.tasks.values import ANY, ValueAdapter
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
-Work = Callable[[Session], Coroutine[Any, Any, T]]
+Work = Callable[[ClientSession], Coroutine[Any, Any, T]]
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,11 @@ def checked_id(job_id: object) -> str:
 
 
 class _Handle:
-    __slots__ = ("_final", "_shape", "id")
+    __slots__ = ("_adapter", "_final", "id")
 
-    def __init__(self, job_id: str, shape: Shape) -> None:
+    def __init__(self, job_id: str, adapter: ValueAdapter) -> None:
         self.id = job_id
-        self._shape = shape
+        self._adapter = adapter
         self._final: JobStatus | None = None
 
     def __repr__(self) -> str:
@@ -60,15 +60,15 @@ class _Handle:
 class JobHandle(_Handle, Generic[R]):
     __slots__ = ("_client",)
 
-    def __init__(self, client: Blocks, job_id: str, shape: Shape = ANY) -> None:
-        super().__init__(job_id, shape)
+    def __init__(self, client: Blocks, job_id: str, adapter: ValueAdapter = ANY) -> None:
+        super().__init__(job_id, adapter)
         self._client = client
 
     def result(self, timeout: float | None = None) -> R:
         """Waits for the job's end. Raises `JobFailed` or one of its kin if it has no result."""
         status = self._final or self._client._run(self._wait(timeout))
         self._final = _keepable(status)
-        result: R = result_of(status, self._shape)
+        result: R = result_of(status, self._adapter)
         return result
 
     def status(self) -> JobStatus:
@@ -100,15 +100,15 @@ class JobHandle(_Handle, Generic[R]):
 class AsyncJobHandle(_Handle, Generic[R]):
     __slots__ = ("_client",)
 
-    def __init__(self, client: Awaits, job_id: str, shape: Shape = ANY) -> None:
-        super().__init__(job_id, shape)
+    def __init__(self, client: Awaits, job_id: str, adapter: ValueAdapter = ANY) -> None:
+        super().__init__(job_id, adapter)
         self._client = client
 
     async def result(self, timeout: float | None = None) -> R:
         """Waits for the job's end. Raises `JobFailed` or one of its kin if it has no result."""
         status = self._final or await self._client._call(self._wait(timeout))
         self._final = _keepable(status)
-        result: R = result_of(status, self._shape)
+        result: R = result_of(status, self._adapter)
         return result
 
     async def status(self) -> JobStatus:

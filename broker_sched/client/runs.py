@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from broker_sched.builtin import tracing
 from broker_sched.client.handles import AsyncJobHandle, Awaits, Blocks, JobHandle
-from broker_sched.client.session import Session
+from broker_sched.client.session import ClientSession
 from broker_sched.model import workflow
 from broker_sched.model.errors import (
     BrokerUnavailable,
@@ -21,7 +21,7 @@ from broker_sched.model.job import new_id
 from broker_sched.model.states import State
 from broker_sched.model.status import RunStatus
 from broker_sched.protocol.requests import CancelOutcome
-from broker_sched.tasks.values import ANY, Misfit
+from broker_sched.tasks.values import ANY, InvalidValue
 
 
 class _Built(Protocol):
@@ -42,8 +42,8 @@ def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields:
         data["params"] = {**declared, **params}
     try:
         body = ANY.dump({"id": new_id()} | data)
-    except Misfit as misfit:
-        raise InvalidJob(f"the workflow is invalid: {misfit}") from None
+    except InvalidValue as invalid:
+        raise InvalidJob(f"the workflow is invalid: {invalid}") from None
     checked = workflow.read_workflow(body)
     workflow.check(checked)
     if params:
@@ -51,12 +51,12 @@ def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields:
     return body, len(checked.steps) / 1000, tracing.current_headers()
 
 
-async def submit(session: Session, request: RunRequest) -> str:
+async def submit(session: ClientSession, request: RunRequest) -> str:
     body, extra, headers = request
     return str((await session.request("runs.submit", body, extra_time=extra, headers=headers)).id)
 
 
-async def whole_status(session: Session, run_id: str, *, results: bool = False) -> RunStatus:
+async def whole_status(session: ClientSession, run_id: str, *, results: bool = False) -> RunStatus:
     params = {"id": run_id, "results": results}
     status: RunStatus = await session.request("runs.get", params)
     while status.cursor is not None:
@@ -66,7 +66,7 @@ async def whole_status(session: Session, run_id: str, *, results: bool = False) 
     return status
 
 
-async def _has_ended(session: Session, run_id: str) -> bool:
+async def _has_ended(session: ClientSession, run_id: str) -> bool:
     with contextlib.suppress(BrokerUnavailable, ServerUnavailable):
         try:
             status = await session.request("runs.get", {"id": run_id, "wait": 2, "limit": 0}, 5)
@@ -78,7 +78,7 @@ async def _has_ended(session: Session, run_id: str) -> bool:
     return False
 
 
-async def _result(session: Session, run_id: str, timeout: float | None) -> dict[str, Any]:
+async def _result(session: ClientSession, run_id: str, timeout: float | None) -> dict[str, Any]:
     try:
         async with asyncio.timeout(timeout):
             while not await _has_ended(session, run_id):

@@ -1,4 +1,4 @@
-"""Submits and requests with deadlines, across lost connections, on any `Line`."""
+"""Submits and requests with deadlines, across lost connections, on any `Transport`."""
 
 import asyncio
 import itertools
@@ -8,11 +8,11 @@ from typing import Any
 
 from broker_sched.amqp import faults, topology
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.reconnector import Link
+from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.sessions import Batch
 from broker_sched.amqp.topology import Names
 from broker_sched.client.envelopes import Envelope, in_seconds, read_response, request_message
-from broker_sched.client.transport import Line
+from broker_sched.client.transport import Transport
 from broker_sched.client.watcher import Watcher
 from broker_sched.loops import all_of
 from broker_sched.model.errors import (
@@ -44,18 +44,18 @@ class _Submit:
         return [window[n][0] for window, batch in self.windows for n in batch.unconfirmed]
 
 
-class Session:
+class ClientSession:
     """Lives on one event loop."""
 
     def __init__(
-        self, settings: Settings, connect: Callable[[str], Awaitable[Line]], queues: set[str]
+        self, settings: Settings, connect: Callable[[str], Awaitable[Transport]], queues: set[str]
     ) -> None:
         """It declares `queues`, which may grow, so that jobs can wait for their first worker."""
         self._settings = settings
         self._names = Names(settings.namespace)
-        self.link = Link(settings, "client", connect)
+        self.reconnector = Reconnector(settings, "client", connect)
         self._queues = queues
-        self._declared: tuple[Line | None, frozenset[str]] = None, frozenset()
+        self._declared: tuple[Transport | None, frozenset[str]] = None, frozenset()
         self._declaring = asyncio.Lock()
         self._numbers = itertools.count()
         self.watcher = Watcher(self.request)
@@ -91,27 +91,31 @@ class Session:
         reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
         number = str(next(self._numbers))
         request = request_message(self._names, op, params, number, seconds, headers)
-        line = None
+        transport = None
         try:
             async with asyncio.timeout(seconds):
                 while True:
-                    line = None
+                    transport = None
                     try:
-                        line = await self._line()
-                        return read_response(op, await line.ask(request))
+                        transport = await self._transport()
+                        return read_response(op, await transport.ask(request))
                     except Lost as lost:
                         if lost.code == faults.ACCESS_REFUSED:
                             raise faults.permission_refused(lost) from None
                         self._declared = None, frozenset()
-                        if line is not None and not reads_only:
+                        if transport is not None and not reads_only:
                             raise ServerUnavailable(
                                 f"no answer came ({lost}); the request may have been carried out"
                             ) from None
                     await asyncio.sleep(_PAUSE)
         except TimeoutError:
-            if line is None:
-                raise self.link.unavailable(seconds) from None
-            cause = faults.ALARM if await line.is_blocked() else "is `broker-sched server` running?"
+            if transport is None:
+                raise self.reconnector.unavailable(seconds) from None
+            cause = (
+                faults.ALARM
+                if await transport.is_blocked()
+                else "is `broker-sched server` running?"
+            )
             raise ServerUnavailable(
                 f"no server answered in namespace {self._names.namespace!r} within "
                 f"{seconds:g} s: {cause}"
@@ -139,14 +143,14 @@ class Session:
 
     async def close(self) -> None:
         await self.watcher.close()
-        await self.link.close()
+        await self.reconnector.close()
 
     async def _deliver(self, batch: Batch, submit: _Submit) -> None:
         while True:
             try:
-                line = await self._line()
+                transport = await self._transport()
                 submit.was_sent = True
-                await line.publish(batch)
+                await transport.publish(batch)
                 if not batch.unconfirmed:
                     return
                 # Not again: the exchange's other queues have taken it, and each copy would run.
@@ -160,32 +164,36 @@ class Session:
                 submit.trouble = str(lost)
             await asyncio.sleep(_PAUSE)
 
-    async def _line(self) -> Line:
-        line = await self.link.get()
-        if self._declared != (line, frozenset(self._queues)):
+    async def _transport(self) -> Transport:
+        transport = await self.reconnector.get()
+        if self._declared != (transport, frozenset(self._queues)):
             async with self._declaring:
-                if self._declared != (line, queues := frozenset(self._queues)):
+                if self._declared != (transport, queues := frozenset(self._queues)):
                     try:
-                        kind = self._settings.queue_type, line.version
-                        await line.declare(topology.core(self._names, sorted(queues), *kind))
+                        kind = self._settings.queue_type, transport.version
+                        await transport.declare(topology.core(self._names, sorted(queues), *kind))
                     except Lost as lost:
                         # A user who may only publish relies on what others have declared.
                         if lost.code != faults.ACCESS_REFUSED:
                             raise faults.declaration_refused(lost) from None
-                    self._declared = line, queues
-        return line
+                    self._declared = transport, queues
+        return transport
 
     async def _explain(self, submit: _Submit, total: int) -> BrokerSchedError:
-        seconds, ids, line = self._settings.submit_timeout, submit.unconfirmed(), self.link.current
+        seconds, ids, transport = (
+            self._settings.submit_timeout,
+            submit.unconfirmed(),
+            self.reconnector.current,
+        )
         what = f"job {ids[0]}" if total == 1 else f"{len(ids):,} of {total:,} jobs"
         unknown = f"the broker did not confirm {what} within {seconds:g} s; the outcome is unknown"
-        if line is not None and line.is_open:
-            if await line.is_blocked():
+        if transport is not None and transport.is_open:
+            if await transport.is_blocked():
                 return BrokerBlocked(f"{unknown}: {faults.ALARM}", ids)
             if not submit.trouble:
-                line.abort()  # It may be frozen, and the next call should not wait on it too.
+                transport.abort()  # It may be frozen, and the next call should not wait on it too.
         if not submit.was_sent:
-            return self.link.unavailable(seconds)
+            return self.reconnector.unavailable(seconds)
         return SubmitUnconfirmed(unknown + (f" ({submit.trouble})" if submit.trouble else ""), ids)
 
 

@@ -35,7 +35,7 @@ class Draft(NamedTuple):
     task: TaskDefinition | None = None
 
 
-class Sealer:
+class MessageBuilder:
     def __init__(self, settings: Settings) -> None:
         self.plugins: Sequence[object] = ()
         """An app's own, beside the installed ones."""
@@ -48,18 +48,18 @@ class Sealer:
         job = make_job(given, fields, self._settings.max_job_size)
         return Draft(job, job.priority is not None)
 
-    def seal_as_it_is(self, draft: Draft) -> Envelope:
+    def build_without_hooks(self, draft: Draft) -> Envelope:
         job, _, task = draft
-        needs = task.needs(job) if task and task.limits else ()
+        needs = task.permits_for(job) if task and task.limits else ()
         return seal(job, self._names, self._settings.max_job_size, needs)
 
-    def seal(self, drafts: Sequence[Draft], request: Request) -> list[Envelope]:
+    def build(self, drafts: Sequence[Draft], request: Request) -> list[Envelope]:
         if self._hooks:
             batch: dict[str, Any] = {}
             drafts = each_of(drafts, lambda draft: self._offer(draft, request, batch))
-        return each_of(drafts, self.seal_as_it_is)
+        return each_of(drafts, self.build_without_hooks)
 
-    async def seal_async(self, drafts: Sequence[Draft], ask: Ask) -> list[Envelope]:
+    async def build_async(self, drafts: Sequence[Draft], ask: Ask) -> list[Envelope]:
         """Hooks may block, so they get threads: not the loop's own, which their requests need."""
         loop = asyncio.get_running_loop()
 
@@ -72,10 +72,10 @@ class Sealer:
             return asyncio.run_coroutine_threadsafe(answer(), loop).result()
 
         if not self._hooks:
-            return self.seal(drafts, request)
+            return self.build(drafts, request)
         if (pid := os.getpid()) not in self._threads:
             self._threads[pid] = ThreadPoolExecutor(_HOOK_THREADS, "broker-sched-hooks")
-        seal = functools.partial(self.seal, drafts, request)
+        seal = functools.partial(self.build, drafts, request)
         return await loop.run_in_executor(self._threads[pid], contextvars.copy_context().run, seal)
 
     @functools.cached_property
@@ -114,8 +114,10 @@ def each_of(items: Iterable[Any], convert: Callable[[Any], T]) -> list[T]:
     return converted
 
 
-async def submit_async(sealer: Sealer, client: Awaits, drafts: Sequence[Draft]) -> list[str]:
-    envelopes = await sealer.seal_async(
+async def submit_async(
+    builder: MessageBuilder, client: Awaits, drafts: Sequence[Draft]
+) -> list[str]:
+    envelopes = await builder.build_async(
         drafts, lambda *request: client._call(lambda session: session.request(*request))
     )
     with tracing.publishing(envelopes):

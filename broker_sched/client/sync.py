@@ -15,9 +15,9 @@ from broker_sched.builtin import tracing
 from broker_sched.client import runs
 from broker_sched.client.envelopes import JobLike
 from broker_sched.client.handles import JobHandle, Work, checked_id
-from broker_sched.client.session import Session
-from broker_sched.client.submitting import Draft, Sealer, each_of
-from broker_sched.client.transport import PikaLine
+from broker_sched.client.session import ClientSession
+from broker_sched.client.submitting import Draft, MessageBuilder, each_of
+from broker_sched.client.transport import PikaTransport
 from broker_sched.loops import LoopThread
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.protocol.fleet import Stats
@@ -46,7 +46,7 @@ class _Runtime:
         self.pid = os.getpid()
         self.is_closed = False
         self.thread = LoopThread("broker-sched-client")
-        self.session = Session(settings, PikaLine.connect, queues)
+        self.session = ClientSession(settings, PikaTransport.connect, queues)
         self.callbacks = ThreadPoolExecutor(1, "broker-sched-callbacks")
 
     def close(self) -> None:
@@ -69,7 +69,7 @@ class Client:
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
         self._settings = load_settings(url=url, **settings)
-        self._sealer = Sealer(self._settings)
+        self._builder = MessageBuilder(self._settings)
         self._queues = {DEFAULT_QUEUE}
         self._running: tuple[_Runtime, Callable[[], object]] | None = None
 
@@ -81,11 +81,11 @@ class Client:
 
     def submit(self, job: str | JobLike, /, **fields: Any) -> JobHandle[Any]:
         """Submits a task name with a job's fields, or a whole job. Returns once it is safe."""
-        return JobHandle(self, self._submit([self._sealer.draft(job, fields)])[0])
+        return JobHandle(self, self._submit([self._builder.draft(job, fields)])[0])
 
     def submit_many(self, jobs: Iterable[JobLike]) -> list[JobHandle[Any]]:
         """Checks all, then submits them without waiting for each confirm in turn."""
-        ids = self._submit(each_of(jobs, self._sealer.draft))
+        ids = self._submit(each_of(jobs, self._builder.draft))
         return [JobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> JobHandle[Any]:
@@ -131,7 +131,7 @@ class Client:
             running[1]()
 
     def _submit(self, drafts: Sequence[Draft]) -> list[str]:
-        envelopes = self._sealer.seal(drafts, self.request)
+        envelopes = self._builder.build(drafts, self.request)
         with tracing.publishing(envelopes):
             self._run(lambda session: session.submit(envelopes))
         return [job_id for job_id, _ in envelopes]

@@ -8,13 +8,13 @@ from broker_sched.amqp.connection import Channel, Connection, settle
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.framing import Writer
 from broker_sched.amqp.reconnector import Closable
-from broker_sched.amqp.sessions import Batch, PublishingWire
+from broker_sched.amqp.sessions import Batch, PublishingSession
 from broker_sched.amqp.topology import Declaration
 from broker_sched.client.envelopes import DIRECT_REPLY
 from broker_sched.protocol.message import Message
 
 
-class Line(Closable, Protocol):
+class Transport(Closable, Protocol):
     """Its methods raise `Lost`, whichever library is behind it."""
 
     @property
@@ -60,9 +60,9 @@ class Answers:
             settle(future, lost)
 
 
-class PikaLine(PublishingWire):
+class PikaTransport(PublishingSession):
     @classmethod
-    async def connect(cls, url: str) -> "PikaLine":
+    async def connect(cls, url: str) -> "PikaTransport":
         return await cls.open(url, "client", _declare_later)
 
     async def _start(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from broker_sched.amqp.connection import settle
-from broker_sched.loops import Chores
+from broker_sched.loops import BackgroundTasks
 from broker_sched.model.errors import (
     BrokerSchedError,
     BrokerUnavailable,
@@ -33,7 +33,7 @@ class Watcher:
         self._waiting: dict[str, set[asyncio.Future[JobStatus | Exception]]] = {}
         self._asked: set[str] = set()
         self._unasked: list[str] = []
-        self._rounds = Chores()
+        self._rounds = BackgroundTasks()
         self._trouble: Exception | None = None
         self._answered_at = 0.0
 

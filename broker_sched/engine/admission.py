@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from broker_sched.amqp.forwarding import pack_properties, unpack_properties
 from broker_sched.engine import cancel as cancelling
 from broker_sched.engine import release
-from broker_sched.engine.release import Held
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.release import PendingJob
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.outcome import Error
 from broker_sched.model.states import Reason, State
 from broker_sched.protocol import notices
@@ -35,12 +35,12 @@ _waiting_askers = (
 )
 
 
-def admit(turn: Turn, arrivals: Sequence[Held]) -> None:
+def admit(turn: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
     connection = turn.connection
     ranks = {row.id: _rank(row) for row in each(connection, _ranks, {a.id for a in arrivals})}
     keys = {a.key for a in arrivals if a.key is not None}
     firsts = {(r.task, r.key): (r.id, r.properties) for r in each(connection, _keyed, keys)}
-    fresh: dict[str, Held] = {}
+    fresh: dict[str, PendingJob] = {}
     duplicates = []
     for job in arrivals:
         if job.key is not None:
@@ -59,7 +59,7 @@ def admit(turn: Turn, arrivals: Sequence[Held]) -> None:
         _lead_to_first(turn, duplicates)
 
 
-def tell_duplicates(turn: Turn, ids: Sequence[str]) -> None:
+def tell_duplicates(turn: UnitOfWork, ids: Sequence[str]) -> None:
     """Answers those who submitted the key of one of these jobs again, if it has ended."""
     turn.ended += [alias for (alias,) in each(turn.connection, _aliases_of, ids)]
     answered = set()
@@ -77,14 +77,14 @@ def _rank(row: Row) -> tuple[float, ...]:
     return row.generation, row.attempt, row.phase
 
 
-def _lead_to_first(turn: Turn, duplicates: list[tuple[Held, str]]) -> None:
+def _lead_to_first(turn: UnitOfWork, duplicates: list[tuple[PendingJob, str]]) -> None:
     _aliases.run(turn.connection, [(job.id, first) for job, first in duplicates if job.id != first])
     addresses = [(first, _address(job.properties)) for job, first in duplicates]
     _askers.run(turn.connection, [entry for entry in addresses if entry[1]])
     tell_duplicates(turn, list({first for _, first in duplicates}))
 
 
-def _cancelled_meanwhile(turn: Turn, arrivals: list[Held]) -> list[str]:
+def _cancelled_meanwhile(turn: UnitOfWork, arrivals: list[PendingJob]) -> list[str]:
     """A cancel may have overtaken its submit, or have come while a worker passed the job on."""
     names = {
         job.id: [

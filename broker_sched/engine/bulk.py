@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from broker_sched.engine import cancel as cancelling
 from broker_sched.engine import release
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import runs
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.priority import from_property
@@ -38,7 +38,7 @@ def count(connection: sa.Connection, wanted: Filter, state: State | None, guard:
     return connection.scalar(query) or 0
 
 
-def retry_job(turn: Turn, pick: PickJob) -> str:
+def retry_job(turn: UnitOfWork, pick: PickJob) -> str:
     if (row := reading.find(turn.connection, pick)) is None:
         raise JobNotFound(f"there is no job {pick.id or (pick.task, pick.key)!r}")
     if row.state not in RETRYABLE:
@@ -50,7 +50,9 @@ def retry_job(turn: Turn, pick: PickJob) -> str:
     return str(row.id)
 
 
-def retry_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
+def retry_chunk(
+    turn: UnitOfWork, wanted: Filter, state: State | None, before: int | None
+) -> Progress:
     """Going down from `before`, none is met again after it fails anew. A step resumes its run."""
     seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_LEFT_ALONE)
     query = sa.select(jobs.c.id, sa.func.length(jobs.c.body)).where(jobs.c.seq.in_(seqs))
@@ -70,7 +72,9 @@ def retry_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | N
     return total, seqs[len(rows) - 1] if len(rows) < len(seqs) else before
 
 
-def cancel_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
+def cancel_chunk(
+    turn: UnitOfWork, wanted: Filter, state: State | None, before: int | None
+) -> Progress:
     seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_UNFINISHED)
     query = sa.select(jobs.c.id, jobs.c.state, jobs.c.generation, jobs.c.run_id)
     rows = turn.connection.execute(query.where(jobs.c.seq.in_(seqs))).all()
@@ -81,7 +85,9 @@ def cancel_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | 
     return len(rows), before
 
 
-def purge_chunk(turn: Turn, wanted: Filter, state: State | None, before: int | None) -> Progress:
+def purge_chunk(
+    turn: UnitOfWork, wanted: Filter, state: State | None, before: int | None
+) -> Progress:
     seqs, before = search(turn.connection, wanted, state, before, CHUNK, IS_LEFT_ALONE)
     ids = turn.connection.scalars(sa.select(jobs.c.id).where(jobs.c.seq.in_(seqs)))
     return _remove(turn.connection, list(ids)), before

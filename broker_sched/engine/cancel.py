@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from broker_sched.engine import release
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model.outcome import failure
 from broker_sched.model.states import Reason, State
@@ -38,7 +38,7 @@ _versions = sa.select(notices.c.kind, notices.c.name, notices.c.version).where(
 )
 
 
-def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
+def cancel_job(turn: UnitOfWork, pick: PickJob) -> Cancelled:
     row = reading.find(turn.connection, pick)
     if row is None:  # The cancel may have overtaken the submit.
         announce(
@@ -53,14 +53,14 @@ def cancel_job(turn: Turn, pick: PickJob) -> Cancelled:
     return Cancelled("already_started" if row.state == State.RUNNING else "pending", row.id)
 
 
-def cancel_unfinished(turn: Turn, rows: Sequence[Row]) -> None:
+def cancel_unfinished(turn: UnitOfWork, rows: Sequence[Row]) -> None:
     stored = [row.id for row in rows if row.state in IN_THE_STORE]
     release.end(turn, stored, State.CANCELLED, Reason.CANCELLED, CAUSE)
     announce(turn, *(Notice(JOB, r.id, r.generation) for r in rows if r.state not in IN_THE_STORE))
     cancel_provisionally(turn, [row.id for row in rows if row.state in IN_THE_BROKER])
 
 
-def cancel_provisionally(turn: Turn, ids: Sequence[str]) -> None:
+def cancel_provisionally(turn: UnitOfWork, ids: Sequence[str]) -> None:
     """The row ranks low enough that a worker's word on the job replaces this."""
     connection = turn.connection
     retrying = among(jobs.c.id), jobs.c.state == str(State.RETRYING)
@@ -81,18 +81,18 @@ def cancel_provisionally(turn: Turn, ids: Sequence[str]) -> None:
     turn.ended += ids
 
 
-def set_paused(turn: Turn, queue: str, is_paused: bool) -> None:
+def set_paused(turn: UnitOfWork, queue: str, is_paused: bool) -> None:
     last = versions(turn, [(QUEUE, queue)]).get((QUEUE, queue), 0)
     # By the time too, since the stream may hold notices from an earlier database.
     announce(turn, Notice(QUEUE, queue, max(last + 1, int(turn.now * 1000)), is_paused))
 
 
-def announce(turn: Turn, *news: Notice) -> None:
+def announce(turn: UnitOfWork, *news: Notice) -> None:
     _remember.run(turn.connection, [(n.kind, n.name, n.version, n.is_on, turn.now) for n in news])
     _tell_workers(turn, news)
 
 
-def repeat_notices(turn: Turn) -> None:
+def repeat_notices(turn: UnitOfWork) -> None:
     """Forgets the cancels that are done with, and repeats the rest before the stream drops them."""
     # Also after a retry, since the cancelled message may still be ahead of the new one.
     may_come = (jobs.c.phase < PHASE_ENDED) | (jobs.c.state == str(State.RETRYING))
@@ -109,7 +109,7 @@ def repeat_notices(turn: Turn) -> None:
     _tell_workers(turn, [Notice(*row) for row in turn.connection.execute(kept.where(matters))])
 
 
-def versions(turn: Turn, names: Collection[tuple[str, str]]) -> dict[tuple[str, str], int]:
+def versions(turn: UnitOfWork, names: Collection[tuple[str, str]]) -> dict[tuple[str, str], int]:
     return {
         (row.kind, row.name): row.version
         for which in {kind for kind, name in names if name}
@@ -123,6 +123,6 @@ def key_name(task: str | None, key: str | None) -> str:
     return hashlib.sha256(codec.encode([task, key])).hexdigest()
 
 
-def _tell_workers(turn: Turn, found: Sequence[Notice]) -> None:
+def _tell_workers(turn: UnitOfWork, found: Sequence[Notice]) -> None:
     for chunk in chunks([notice for notice in found if notice.kind != KEY]):
         turn.messages.append(persistent(turn.names.notices, "", codec.encode(Notices(chunk))))

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from broker_sched.engine import admission, limits
 from broker_sched.engine.schedules import ticks as ticking
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import runs
 from broker_sched.model.states import FINAL_STATES
 from broker_sched.protocol.events import PHASE_DEAD_LETTER
@@ -30,7 +30,7 @@ _close = (
 )
 
 
-def conclude(turn: Turn) -> None:
+def conclude(turn: UnitOfWork) -> None:
     for _ in range(_MOST_ROUNDS):
         if not (turn.ended_jobs or turn.ended_ticks or turn.changed_limits or turn.changed_lines):
             return
@@ -44,7 +44,7 @@ def conclude(turn: Turn) -> None:
     each(turn.connection, later, turn.ended_jobs)
 
 
-def _follow(turn: Turn, ended: list[Row]) -> None:
+def _follow(turn: UnitOfWork, ended: list[Row]) -> None:
     by_run = collections.defaultdict(list)
     for job in ended:
         if job.run_id is not None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 from broker_sched.engine import release
-from broker_sched.engine.unit_of_work import Turn
-from broker_sched.model.limits import Need, read_needs
+from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.model.limits import Permit, read_permits
 from broker_sched.protocol.events import Event
 from broker_sched.store.schema import jobs, lines, slots
 from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
@@ -41,7 +41,7 @@ Place = tuple[int, int]
 """A job's priority, negated, and its age: the lowest goes first."""
 
 
-def observe(turn: Turn, events: Sequence[Event]) -> None:
+def observe(turn: UnitOfWork, events: Sequence[Event]) -> None:
     """A concurrency slot frees when its attempt ends, and a rate slot a period after the start."""
     started = {(e.id, e.generation, e.attempt) for e in events if e.started_at is not None}
     ended = {(e.id, e.generation, e.attempt) for e in events if e.finished_at is not None}
@@ -60,16 +60,16 @@ def observe(turn: Turn, events: Sequence[Event]) -> None:
             turn.connection.execute(statement, rows)
 
 
-def free_lapsed(turn: Turn) -> None:
+def free_lapsed(turn: UnitOfWork) -> None:
     lapsed = slots.delete().where(slots.c.frees_at <= turn.now).returning(slots.c.key)
     turn.changed_limits.update(turn.connection.scalars(lapsed))
 
 
-def grant(turn: Turn) -> None:
+def grant(turn: UnitOfWork) -> None:
     """Serves the lines that each changed limit stopped. If another stops one, it moves there."""
     for name, packed in turn.changed_lines.items():
         if first := next(_line(turn, name), None):
-            key = read_needs(packed)[0].key
+            key = read_permits(packed)[0].key
             _save_line.run(turn.connection, [(name, key, *first[0], packed)])
             turn.changed_limits.add(key)
     turn.changed_lines.clear()
@@ -77,7 +77,7 @@ def grant(turn: Turn) -> None:
     while turn.changed_limits:
         key = turn.changed_limits.pop()
         while best := turn.connection.execute(_best_lines, {"limit": key}).all():
-            line, needs = best[0], read_needs(best[0].needs)
+            line, needs = best[0], read_permits(best[0].needs)
             for need in needs:
                 if need.key not in used:
                     used[need.key] = turn.connection.scalar(_taken, {"limit": need.key}) or 0
@@ -96,7 +96,7 @@ def grant(turn: Turn) -> None:
                 used[need.key] += served
 
 
-def _serve(turn: Turn, line: Row, needs: list[Need], room: int, rival: Place | None) -> int:
+def _serve(turn: UnitOfWork, line: Row, needs: list[Permit], room: int, rival: Place | None) -> int:
     """Releases the line's jobs while there is room, and they come before the next line's first."""
     served: list[Row] = []
     for place, job in _line(turn, line.name):
@@ -112,7 +112,7 @@ def _serve(turn: Turn, line: Row, needs: list[Need], room: int, rival: Place | N
     return len(served)
 
 
-def _line(turn: Turn, name: str) -> Iterator[tuple[Place, Row]]:
+def _line(turn: UnitOfWork, name: str) -> Iterator[tuple[Place, Row]]:
     """It reads little at first, since mostly one slot is free."""
     run, rank, most = turn.connection.execute, 11, 4
     while (rank := run(_top_priority, {"line": name, "below": rank}).scalar_one()) is not None:

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from broker_sched.engine import admission, limits
 from broker_sched.engine import redeliveries as repeats
-from broker_sched.engine.release import Held
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.release import PendingJob
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.protocol.events import PHASE_DEAD_LETTER, PHASE_ENDED, Event
@@ -46,7 +46,7 @@ class DeadLetter(msgspec.Struct, gc=False):
     is_redelivered: bool = False
 
 
-Record = Copy | Report | DeadLetter | Held | Message
+Record = Copy | Report | DeadLetter | PendingJob | Message
 
 _UNHAPPY = (State.RETRYING, State.FAILED)
 
@@ -102,13 +102,13 @@ _keep_letter = (
 )
 
 
-def record(turn: Turn, records: Sequence[Record]) -> None:
+def record(turn: UnitOfWork, records: Sequence[Record]) -> None:
     connection, now = turn.connection, turn.now
     copies: list[tuple[Any, ...]] = []
     states: list[tuple[Any, ...]] = []
     failures: list[tuple[Any, ...]] = []
     letters: list[dict[str, Any]] = []
-    arrivals: list[Held] = []
+    arrivals: list[PendingJob] = []
     events: list[Event] = []
     # Only what is redelivered may have been counted already, so the rest needs no look-up.
     attempts_again: list[Event] = []
@@ -130,7 +130,7 @@ def record(turn: Turn, records: Sequence[Record]) -> None:
             if r.event.error is not None:
                 (letters_again if r.is_redelivered else turn.ended_here).append(r.event)
             letters.append({"job": r.event.id, "kept": r.properties, "letter": r.body})
-        elif type(r) is Held:
+        elif type(r) is PendingJob:
             arrivals.append(copy.copy(r))  # The transaction may be tried again.
         elif type(r) is Message:
             turn.messages.append(r)

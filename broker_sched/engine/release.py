@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker_sched.amqp.forwarding import forwarded, unpack_properties
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model.job import DEFAULT_QUEUE, Job, identify
 from broker_sched.model.outcome import Error, failure
@@ -18,13 +18,13 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.times import epoch
 from broker_sched.protocol import trace_context as traces
 from broker_sched.protocol.events import PHASE_ENDED, Event, phase_of_restart, reply_body
-from broker_sched.protocol.headers import Marks, read_marks
+from broker_sched.protocol.headers import JobHeaders, read_job_headers
 from broker_sched.protocol.message import Message, persistent, reply
 from broker_sched.store.schema import jobs
 from broker_sched.store.sql import Bulk, Row, among, chunks, each
 
 
-class Held(msgspec.Struct, kw_only=True, gc=False):
+class PendingJob(msgspec.Struct, kw_only=True, gc=False):
     """A job that the store holds. The fields are columns of `jobs`, in their order."""
 
     id: str
@@ -53,7 +53,7 @@ class Held(msgspec.Struct, kw_only=True, gc=False):
     body: bytes | None = None
 
 
-def held(job: Job, job_id: str, now: float, **columns: Any) -> Held:
+def held(job: Job, job_id: str, now: float, **columns: Any) -> PendingJob:
     """For a valid job, whose delay counts from `now`."""
     run_at = epoch(job.run_at) if job.delay is None else now + max(job.delay, 0)
     own: dict[str, Any] = {
@@ -66,7 +66,7 @@ def held(job: Job, job_id: str, now: float, **columns: Any) -> Held:
         "run_at": run_at,
         "expires_at": epoch(job.expires_at),
     }
-    return Held(**own | columns)
+    return PendingJob(**own | columns)
 
 
 _FIXED = ("id", "submitted_at", "key", "run_id", "step", "item", "schedule", "tick")
@@ -77,22 +77,26 @@ _OF_AN_ATTEMPT = (
 
 
 def _overwrite(insert: Any) -> Any:
-    changes = {name: insert.excluded[name] for name in Held.__struct_fields__ if name not in _FIXED}
+    changes = {
+        name: insert.excluded[name] for name in PendingJob.__struct_fields__ if name not in _FIXED
+    }
     changes["run_at"] = sa.func.coalesce(insert.excluded.run_at, jobs.c.run_at)
     changes |= dict.fromkeys(_OF_AN_ATTEMPT, sa.null())
     return insert.on_conflict_do_update(index_elements=[jobs.c.id], set_=changes)
 
 
-_write = Bulk(jobs, Held.__struct_fields__, _overwrite)
-_load = sa.select(*(jobs.c[name] for name in Held.__struct_fields__)).where(among(jobs.c.id))
+_write = Bulk(jobs, PendingJob.__struct_fields__, _overwrite)
+_load = sa.select(*(jobs.c[name] for name in PendingJob.__struct_fields__)).where(among(jobs.c.id))
 _TOLD = ("id", "task", "queue", "generation", "attempt", "traceparent", "properties")
 _ending = jobs.update().where(among(jobs.c.id)).returning(*(jobs.c[name] for name in _TOLD))
 
 
-def load(turn: Turn, ids: Sequence[str]) -> list[Held]:
+def load(turn: UnitOfWork, ids: Sequence[str]) -> list[PendingJob]:
     """In the order of `ids`."""
     rows = each(turn.connection, _load, ids)
-    found = {r.id: Held(**dict(zip(Held.__struct_fields__, r, strict=True))) for r in rows}
+    found = {
+        r.id: PendingJob(**dict(zip(PendingJob.__struct_fields__, r, strict=True))) for r in rows
+    }
     return [found[job_id] for job_id in ids]
 
 
@@ -106,13 +110,13 @@ def within_memory(rows: Iterable[Row], most_bytes: int = 16 * 1024 * 1024) -> li
     return ids
 
 
-def write(turn: Turn, rows: Sequence[Held]) -> None:
+def write(turn: UnitOfWork, rows: Sequence[PendingJob]) -> None:
     for row in rows:
         row.state = str(row.state)
     _write.run(turn.connection, [msgspec.structs.astuple(row) for row in rows])
 
 
-def advance(turn: Turn, rows: Sequence[Held], *, granted: bool = False) -> None:
+def advance(turn: UnitOfWork, rows: Sequence[PendingJob], *, granted: bool = False) -> None:
     """Takes each job as far as it can go now: to its time, to its limits, or to its queue."""
     expired = []
     for row in rows:
@@ -135,7 +139,7 @@ def advance(turn: Turn, rows: Sequence[Held], *, granted: bool = False) -> None:
 
 
 def end(
-    turn: Turn,
+    turn: UnitOfWork,
     ids: Collection[str],
     state: State,
     reason: Reason | None,
@@ -170,7 +174,7 @@ def end(
 
 
 def answer(
-    turn: Turn,
+    turn: UnitOfWork,
     properties: bytes | None,
     job_id: str,
     state: State,
@@ -185,9 +189,9 @@ def answer(
         turn.messages.append(reply(asked.reply_to, asked.correlation_id, reply_body(event)))
 
 
-def _message(turn: Turn, row: Held, granted: bool) -> Message:
+def _message(turn: UnitOfWork, row: PendingJob, granted: bool) -> Message:
     """Straight to the router: the store has the job, and needs no copy."""
-    marks = Marks(
+    marks = JobHeaders(
         *(row.generation, row.attempt, row.phase // phase_of_restart(1)),
         admitted=1,
         granted=int(granted),
@@ -196,12 +200,12 @@ def _message(turn: Turn, row: Held, granted: bool) -> Message:
         run=row.run_id or "",
     )
     key, body = row.queue.encode()[:255], row.body or b""
-    message = persistent(turn.names.route, key, body, headers=marks.headers())
+    message = persistent(turn.names.route, key, body, headers=marks.to_amqp())
     if row.properties is not None:
         kept = unpack_properties(row.properties)
-        earlier = read_marks(kept.headers)
+        earlier = read_job_headers(kept.headers)
         marks = replace(marks, suspect=earlier.suspect, links=earlier.links)
-        message.properties = forwarded(kept, marks.headers())
+        message.properties = forwarded(kept, marks.to_amqp())
     if row.traceparent is not None:
         message.properties["headers"].setdefault(traces.HEADER, row.traceparent)
     if identify(body, message.properties.get("message_id"))[0] != row.id:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from broker_sched.engine import release
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.priority import from_property
 from broker_sched.model.states import State
 from broker_sched.protocol.events import PHASE_ENDED, phase_of_restart
@@ -38,7 +38,7 @@ def unmoved(connection: sa.Connection, ranks: Mapping[int, int]) -> list[tuple[s
     return [(job, size) for seq, job, size, *rank in rows if hash(tuple(rank)) == ranks[seq]]
 
 
-def resend_some(turn: Turn, ranks: Mapping[int, int]) -> int:
+def resend_some(turn: UnitOfWork, ranks: Mapping[int, int]) -> int:
     """As many as fit in memory. It is the same attempt, so a job keeps the slots of its limits."""
     ids = release.within_memory(unmoved(turn.connection, ranks))
     rows = release.load(turn, ids)

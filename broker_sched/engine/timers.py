@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from broker_sched.engine import limits, release
 from broker_sched.engine.schedules import ticks as ticking
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.states import State
 from broker_sched.model.times import read_time
@@ -41,7 +41,7 @@ def next_due(connection: sa.Connection) -> float:
     return min((t for t in connection.execute(_next).one() if t is not None), default=math.inf)
 
 
-def do_due(turn: Turn, missed_before: float) -> None:
+def do_due(turn: UnitOfWork, missed_before: float) -> None:
     slot, tick, *by_priority = (
         t is not None and t <= turn.now for t in turn.connection.execute(_next).one()
     )
@@ -61,7 +61,7 @@ def do_due(turn: Turn, missed_before: float) -> None:
         ticking.fire_due(turn, missed_before)
 
 
-def move(turn: Turn, params: MoveJob) -> str:
+def move(turn: UnitOfWork, params: MoveJob) -> str:
     if (params.run_at is None) == (params.delay is None):
         raise RequestFailed("give run_at or delay")
     if (found := reading.find(turn.connection, params)) is None:

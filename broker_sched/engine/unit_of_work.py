@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from broker_sched.builtin.tracing.spans import Spans
 
 
-class Turn:
+class UnitOfWork:
     """Turns come one at a time, across all servers, so what one has read stays true."""
 
     def __init__(

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from broker_sched.app import App
 from broker_sched.client.handles import JobHandle
-from broker_sched.local import demo_environment as stage
+from broker_sched.local import demo_environment
 from broker_sched.logs import STATE_COLOURS
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.priority import Priority
@@ -44,7 +44,7 @@ _NINE_JOBS = {
 def run() -> bool:
     """Whether the jobs did what the summary says they should."""
     console = Console(highlight=False)
-    with stage.throwaway_app(console, [DEFAULT_QUEUE]) as app:
+    with demo_environment.throwaway_app(console, [DEFAULT_QUEUE]) as app:
         statuses = _play(app, console)
         findings = _findings(statuses) | _play_workflow(app, console)
     return _summarise(findings, console)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from broker_sched.model.errors import ConfigError
 
 HEADER = "sched-limits"
-MOST_SLOTS = 100_000
+MOST_PERMITS = 100_000
 
 _RATE = re.compile(
     r"(\d+) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?(ms|s|sec|second|m|min|minute|h|hour|d|day)s?"
@@ -19,15 +19,15 @@ _RATE = re.compile(
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-class Need(msgspec.Struct, array_like=True, gc=False):
+class Permit(msgspec.Struct, array_like=True, gc=False):
     """One slot out of `count`. With a period it frees that long after the job started."""
 
     key: Annotated[str, Meta(max_length=200)]
-    count: Annotated[int, Meta(ge=1, le=MOST_SLOTS)]
+    count: Annotated[int, Meta(ge=1, le=MOST_PERMITS)]
     period: Annotated[float, Meta(gt=0, le=1e9)] | None = None
 
 
-read_needs = msgspec.json.Decoder(Annotated[list[Need], Meta(max_length=100)]).decode
+read_permits = msgspec.json.Decoder(Annotated[list[Permit], Meta(max_length=100)]).decode
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Limit:
             )
         if self.rate is None and self.concurrency is None:
             raise ConfigError(f"limit {self.name!r} needs a rate or a concurrency")
-        for need in needs(self, None):
-            if type(need.count) is not int or not 1 <= need.count <= MOST_SLOTS:
+        for need in permits_of(self, None):
+            if type(need.count) is not int or not 1 <= need.count <= MOST_PERMITS:
                 raise ConfigError(
-                    f"limit {self.name!r} must allow 1 to {MOST_SLOTS:,} jobs, not {need.count!r}"
+                    f"limit {self.name!r} must allow 1 to {MOST_PERMITS:,} jobs, not {need.count!r}"
                 )
 
 
-def needs(limit: Limit, value: Any) -> list[Need]:
+def permits_of(limit: Limit, value: Any) -> list[Permit]:
     """`value` is that of the `per` parameter. It is hashed, since it may be long or secret."""
     suffix = ""
     if limit.per is not None:
@@ -68,9 +68,9 @@ def needs(limit: Limit, value: Any) -> list[Need]:
         suffix = " " + hashlib.sha256(text.encode()).hexdigest()[:32]
     found = []
     if limit.concurrency is not None:
-        found.append(Need(f"concurrency {limit.name}{suffix}", limit.concurrency))
+        found.append(Permit(f"concurrency {limit.name}{suffix}", limit.concurrency))
     if limit.rate is not None:
-        found.append(Need(f"rate {limit.name}{suffix}", *_read_rate(limit)))
+        found.append(Permit(f"rate {limit.name}{suffix}", *_read_rate(limit)))
     return found
 
 

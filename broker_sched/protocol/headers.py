@@ -10,7 +10,7 @@ SUBMITTED = "sched-submitted-ms"
 LARGEST_COUNT = 2**30
 
 
-class Marks(msgspec.Struct, frozen=True, gc=False):
+class JobHeaders(msgspec.Struct, frozen=True, gc=False):
     generation: int = 1
     """Raised by a replay."""
     attempt: int = 1
@@ -31,7 +31,7 @@ class Marks(msgspec.Struct, frozen=True, gc=False):
     links: str = ""
     """The span ids of a step's parents."""
 
-    def headers(self) -> dict[str, Any]:
+    def to_amqp(self) -> dict[str, Any]:
         return {
             header: value
             for field, header in _HEADERS.items()
@@ -39,11 +39,11 @@ class Marks(msgspec.Struct, frozen=True, gc=False):
         }
 
 
-FRESH = Marks()
-_HEADERS = {field: PREFIX + field.replace("_", "-") for field in Marks.__struct_fields__}
+FRESH = JobHeaders()
+_HEADERS = {field: PREFIX + field.replace("_", "-") for field in JobHeaders.__struct_fields__}
 
 
-def read_marks(headers: Mapping[Any, Any] | None) -> Marks:
+def read_job_headers(headers: Mapping[Any, Any] | None) -> JobHeaders:
     """Anybody can write headers, so a value that is no plausible count is ignored."""
     if not headers or (len(headers) == 1 and SUBMITTED in headers):
         return FRESH
@@ -56,7 +56,7 @@ def read_marks(headers: Mapping[Any, Any] | None) -> Marks:
     for field, longest in (("run", 100), ("links", 4096)):
         text = headers.get(_HEADERS[field])
         found[field] = text if isinstance(text, str) and len(text) <= longest else ""
-    return Marks(**found)
+    return JobHeaders(**found)
 
 
 def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: float) -> float:

@@ -32,7 +32,7 @@ class Arrival(msgspec.Struct, gc=False):
     is_redelivered: bool = False
 
 
-class Feed:
+class BatchConsumer:
     def __init__(self, channel: Channel, queue: str, can_wait: str | None = None) -> None:
         """What came through the exchange `can_wait` lingers until somebody needs it."""
         self._can_wait = can_wait

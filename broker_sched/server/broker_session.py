@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from broker_sched.amqp.connection import Channel, Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.server.services.tracker import Tracker
-from broker_sched.server.services.worker_registry import Roster
+from broker_sched.server.services.worker_registry import WorkerRegistry
 
 
-class Attachment:
-    def __init__(self, connection: Connection, tracker: Tracker, roster: Roster) -> None:
+class BrokerSession:
+    def __init__(self, connection: Connection, tracker: Tracker, roster: WorkerRegistry) -> None:
         self.tracker = tracker
         self.roster = roster
         self._connection = connection

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from broker_sched.loops import all_of, wait_for
 from broker_sched.store.database import Database, StoreUnavailable
-from broker_sched.store.queries import counts as counting
+from broker_sched.store.queries import counts
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ _PAUSE_IF_NOT = 200
 
 
 class _Kept(Generic[T]):
-    def __init__(self, database: Database, count: counting.Count[T]) -> None:
+    def __init__(self, database: Database, count: counts.Count[T]) -> None:
         self._database = database
         self._count = count
         self._latest: T | None = None
@@ -42,11 +42,11 @@ class _Kept(Generic[T]):
             await wait_for(self._asked, max(took * _PAUSE_IF_NOT, 10))
 
 
-class Census:
+class CountCache:
     def __init__(self, database: Database) -> None:
-        self.by_state = _Kept(database, counting.BY_STATE)
-        self.by_queue = _Kept(database, counting.BY_QUEUE)
-        self.dead_groups = _Kept(database, counting.DEAD_GROUPS)
+        self.by_state = _Kept(database, counts.BY_STATE)
+        self.by_queue = _Kept(database, counts.BY_QUEUE)
+        self.dead_groups = _Kept(database, counts.DEAD_GROUPS)
 
     async def keep(self) -> None:
         await all_of(self.by_state.keep(), self.by_queue.keep(), self.dead_groups.keep())

@@ -4,7 +4,7 @@ import bisect
 import collections
 from collections.abc import Iterator
 
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.states import State
 from broker_sched.protocol.events import Event
 
@@ -42,15 +42,15 @@ class Metrics:
         self.tasks = {OTHER: TaskMetrics()}
         self.lateness = Histogram()
 
-    def observe(self, turn: Turn) -> None:
-        for event in (*turn.attempts, *turn.ended_here):
+    def observe(self, work: UnitOfWork) -> None:
+        for event in (*work.attempts, *work.ended_here):
             own = self.tasks.get(event.task or OTHER) or self._first(event)
             own.outcomes[event.state] += 1
             if event.started_at is not None and event.finished_at is not None:
                 own.run_time.add(max(event.finished_at - event.started_at, 0))
             if event.waited is not None:
                 own.wait_time.add(event.waited)
-        for seconds in turn.lateness:
+        for seconds in work.lateness:
             self.lateness.add(max(seconds, 0))
 
     def _first(self, event: Event) -> TaskMetrics:

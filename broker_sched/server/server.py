@@ -10,20 +10,20 @@ from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.publisher import Publisher
-from broker_sched.amqp.reconnector import Link
-from broker_sched.amqp.sessions import Wire
+from broker_sched.amqp.reconnector import Reconnector
+from broker_sched.amqp.sessions import ChannelSession
 from broker_sched.amqp.topology import Names
-from broker_sched.client.session import Session
-from broker_sched.client.submitting import Sealer
-from broker_sched.client.transport import PikaLine
-from broker_sched.engine.schedules import definitions as schedules
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.client.session import ClientSession
+from broker_sched.client.submitting import MessageBuilder
+from broker_sched.client.transport import PikaTransport
+from broker_sched.engine.schedules import definitions
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
-from broker_sched.loops import Chores, first_of
+from broker_sched.loops import BackgroundTasks, first_of
 from broker_sched.protocol.requests import SyncSchedules
-from broker_sched.server.broker_session import Attachment
-from broker_sched.server.count_cache import Census
+from broker_sched.server.broker_session import BrokerSession
+from broker_sched.server.count_cache import CountCache
 from broker_sched.server.metrics import Metrics
 from broker_sched.server.namespace_lock import claim
 from broker_sched.server.operations import carry_out
@@ -35,8 +35,8 @@ from broker_sched.server.services.pruner import keep_notices, remove_old_jobs
 from broker_sched.server.services.relay import Relay
 from broker_sched.server.services.responder import Control
 from broker_sched.server.services.tracker import Tracker
-from broker_sched.server.services.worker_registry import Roster
-from broker_sched.server.transactions import Turns
+from broker_sched.server.services.worker_registry import WorkerRegistry
+from broker_sched.server.transactions import Transactions
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database
 from broker_sched.tasks import loading
@@ -57,24 +57,29 @@ class Server:
         self._names = Names(settings.namespace)
         self._database = Database(settings)
         name = f"server {socket.gethostname()}:{os.getpid()}"
-        self._link = Link(
-            settings, name, lambda url: Wire.open(url, name, self._claim), patient=True
+        self._reconnector = Reconnector(
+            settings,
+            name,
+            lambda url: ChannelSession.open(url, name, self._claim),
+            keeps_trying=True,
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._relay = Relay(self._database, self._publisher)
-        self._turns = Turns(self._database, settings, self._relay, self._observers, self._committed)
-        self._relaying = Chores()
+        self._transactions = Transactions(
+            self._database, settings, self._relay, self._observers, self._committed
+        )
+        self._relaying = BackgroundTasks()
         self._clock = Clock()
         self._waiters = Waiters()
         self._peers: Peers | None = None
         self.has_started = False
         self.metrics = Metrics()
-        sealer = Sealer(settings)
-        sealer.plugins = app._registry.plugins
+        builder = MessageBuilder(settings)
+        builder.plugins = app._registry.plugins
         self.context: Context = Context(
-            *(name.removeprefix("server "), self._names, self._database, self._turns),
-            *(self._waiters, Census(self._database), self._queues, sealer),
-            Session(settings, PikaLine.connect, set(self._queues)),
+            *(name.removeprefix("server "), self._names, self._database, self._transactions),
+            *(self._waiters, CountCache(self._database), self._queues, builder),
+            ClientSession(settings, PikaTransport.connect, set(self._queues)),
             lambda op, params: carry_out(self.context, op, params),
         )
 
@@ -83,10 +88,10 @@ class Server:
         seconds = self._settings.connect_timeout
         # A refused server must leave no SQLite file, and one on PostgreSQL needs its number first.
         if not self._database.is_shared:
-            await self._link.get_within(seconds)
+            await self._reconnector.get_within(seconds)
         await self._database.open(seconds)
-        await self._link.get_within(seconds)
-        await self._publisher.link.get_within(seconds)
+        await self._reconnector.get_within(seconds)
+        await self._publisher.reconnector.get_within(seconds)
         # Before the clock, or a deleted schedule would fire once more.
         await self._sync(loading.declared(self._app))
         self.has_started = True
@@ -94,7 +99,7 @@ class Server:
 
     async def _sync(self, declared: SyncSchedules) -> None:
         done = await patiently(
-            lambda: self._turns.take(schedules.sync, declared.app, declared.schedules)
+            lambda: self._transactions.run(definitions.sync, declared.app, declared.schedules)
         )
         if done.changed or done.removed:
             log.info(
@@ -106,15 +111,15 @@ class Server:
         self._relaying.start(self._relay.run())  # It outlives the others, to finish in `close`.
         await first_of(
             self._consume(),
-            self._clock.run(self._database, self._turns, self._relay),
+            self._clock.run(self._database, self._transactions, self._relay),
             remove_old_jobs(self._database, self._settings),
-            keep_notices(self._turns),
-            self.context.census.keep(),
+            keep_notices(self._transactions),
+            self.context.counts.keep(),
             self._relaying.wait(),
         )
 
     async def caught_up(self) -> None:
-        if self.context.attachment is not None:
+        if self.context.broker is not None:
             await self.context.caught_up()
 
     async def settle(self) -> None:
@@ -123,13 +128,13 @@ class Server:
         await self._relay.until_idle()
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._reconnector.close()
         if self._relaying:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._relay.until_idle(), _LAST_PUBLISH)
             await self._relaying.cancel()
             await self._relay.finish()
-        await self._publisher.link.close()
+        await self._publisher.reconnector.close()
         await self.context.session.close()
         await self._database.close()
         await asyncio.to_thread(self._observers.close)
@@ -137,20 +142,20 @@ class Server:
     async def _consume(self) -> None:
         while True:
             try:
-                await self._serve(await self._link.get())
+                await self._serve(await self._reconnector.get())
             except Lost as lost:
                 if lost.code == faults.ACCESS_REFUSED:
                     raise faults.permission_refused(lost) from None
                 log.warning("the server lost the broker: %s", lost)
             finally:
-                self._peers = self.context.attachment = None
-            await self._link.close()
+                self._peers = self.context.broker = None
+            await self._reconnector.close()
 
-    async def _serve(self, wire: Wire) -> None:
-        dead, requests, gossip, beats = [await wire.connection.channel() for _ in range(4)]
-        tracker = Tracker((wire.channel, dead), self._names, self._turns)
-        roster = Roster(beats, self._names.workers, self._database)
-        self.context.attachment = Attachment(wire.connection, tracker, roster)
+    async def _serve(self, session: ChannelSession) -> None:
+        dead, requests, gossip, beats = [await session.connection.channel() for _ in range(4)]
+        tracker = Tracker((session.channel, dead), self._names, self._transactions)
+        roster = WorkerRegistry(beats, self._names.workers, self._database)
+        self.context.broker = BrokerSession(session.connection, tracker, roster)
         duties = [
             tracker.run(),
             roster.run(),
@@ -164,12 +169,12 @@ class Server:
             duties.append(self._peers.run())
         await first_of(*duties)
 
-    def _committed(self, turn: Turn) -> None:
-        self._waiters.wake(turn.ended)
-        self._clock.expect(turn.due_at)
-        self.metrics.observe(turn)
+    def _committed(self, work: UnitOfWork) -> None:
+        self._waiters.wake(work.ended)
+        self._clock.expect(work.due_at)
+        self.metrics.observe(work)
         if self._peers is not None:
-            self._peers.tell_ended(turn.ended)
+            self._peers.tell_ended(work.ended)
 
     async def _declare(self, connection: Connection) -> None:
         await connection.declare(self._settings, self._queues)

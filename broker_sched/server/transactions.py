@@ -9,27 +9,26 @@ import sqlalchemy as sa
 from broker_sched.amqp.topology import Names
 from broker_sched.builtin import tracing
 from broker_sched.engine.follow_up import conclude
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.hooks.observers import Observers
 from broker_sched.server import telling
 from broker_sched.server.services.relay import Relay
 from broker_sched.settings import Settings
 from broker_sched.store.database import Database
-from broker_sched.store.queries import outbox
-from broker_sched.store.queries import stats as tallies
+from broker_sched.store.queries import outbox, stats
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Turns:
+class Transactions:
     def __init__(
         self,
         database: Database,
         settings: Settings,
         relay: Relay,
         observers: Observers,
-        on_commit: Callable[[Turn], None],
+        on_commit: Callable[[UnitOfWork], None],
     ) -> None:
         self._database = database
         self._names = Names(settings.namespace)
@@ -39,14 +38,16 @@ class Turns:
         self._on_commit = on_commit
         self._spans = tracing.spans("broker-sched-server")
 
-    async def take(
-        self, work: Callable[Concatenate[Turn, P], T], *args: P.args, **kwargs: P.kwargs
+    async def run(
+        self, work: Callable[Concatenate[UnitOfWork, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        def transact(connection: sa.Connection) -> tuple[T, Turn, str | None, Callable[[], None]]:
-            turn = Turn(connection, self._names, self._max_job_size, self._spans)
+        def transact(
+            connection: sa.Connection,
+        ) -> tuple[T, UnitOfWork, str | None, Callable[[], None]]:
+            turn = UnitOfWork(connection, self._names, self._max_job_size, self._spans)
             result = work(turn, *args, **kwargs)
             conclude(turn)
-            tallies.add(turn)
+            stats.add(turn)
             lease = self._relay.lease_for(turn.messages)
             outbox.add(connection, turn.messages, lease)
             return result, turn, lease, telling.prepare(turn, self._observers)

@@ -18,7 +18,7 @@ from sqlalchemy import exc
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
-from broker_sched.store import backends as engines
+from broker_sched.store import backends
 from broker_sched.store.schema import facts
 
 P = ParamSpec("P")
@@ -39,7 +39,7 @@ class BadData(Exception):
 
 class Database:
     def __init__(self, settings: Settings) -> None:
-        self._backend = engines.choose(settings)
+        self._backend = backends.choose(settings)
         self.place = self._backend.place
         self.is_shared = self._backend.is_shared
         self.number = 0

@@ -11,7 +11,7 @@ from typing import Any
 from broker_sched.model import codec
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import Job, read_job
-from broker_sched.model.limits import Limit, Need, needs
+from broker_sched.model.limits import Limit, Permit, permits_of
 from broker_sched.model.retry import Retry
 from broker_sched.tasks.signature import Signature, untyped
 
@@ -60,12 +60,12 @@ class TaskDefinition:
         # Nothing can stop a thread, so a timeout needs a process.
         return PROCESS if timeout and self.executor == THREAD else str(self.executor)
 
-    def needs(self, job: Job) -> list[Need]:
+    def permits_for(self, job: Job) -> list[Permit]:
         """The slots that each attempt at this job must hold."""
         found = (
             need
             for limit in self.limits
-            for need in needs(
+            for need in permits_of(
                 limit, limit.per and self.signature.value_of(limit.per, job.args, job.kwargs)
             )
         )

@@ -16,7 +16,7 @@ from broker_sched.model.states import Reason
 from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.signature import Arguments
-from broker_sched.tasks.values import Misfit, read_back
+from broker_sched.tasks.values import InvalidValue, read_back
 
 _NO_RESULT = Outcome(msgspec.Raw(b"null"))
 
@@ -137,8 +137,8 @@ def _returned(execution: Execution, value: Any) -> Outcome:
             read_back(result)  # pydantic writes some numbers that nobody could read.
     except InvalidJob as error:
         return failure(Reason.INVALID_RESULT, str(error))
-    except Misfit as misfit:
-        return failure(Reason.INVALID_RESULT, f"the result does not fit: {misfit}")
+    except InvalidValue as invalid:
+        return failure(Reason.INVALID_RESULT, f"the result does not fit: {invalid}")
     return _NO_RESULT if value is None else Outcome(msgspec.Raw(result))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.model.job import DEFAULT_QUEUE
-from broker_sched.model.limits import Limit, needs
+from broker_sched.model.limits import Limit, permits_of
 from broker_sched.model.schedule import Schedule
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.loading import importing
@@ -36,7 +36,7 @@ class Registry:
             )
         for limit in task.limits:
             other = self._limits.setdefault(limit.name, limit)
-            if needs(limit, None) != needs(other, None):
+            if permits_of(limit, None) != permits_of(other, None):
                 raise ConfigError(f"two limits named {limit.name!r} differ: {other} and {limit}")
         self.tasks[task.name] = task
 

@@ -10,7 +10,7 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError
 
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.states import Reason
-from broker_sched.tasks.values import ANY, Misfit, Shape
+from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter
 
 Arguments = tuple[list[Any], dict[str, Any]]
 _Parameter = inspect.Parameter
@@ -27,27 +27,27 @@ class Signature:
                 f"task {task!r} has a type hint that cannot be resolved ({error}): "
                 "import it at module level, outside `if TYPE_CHECKING`"
             ) from None
-        self._shapes = {name: self._shape(name, hints) for name in self._signature.parameters}
-        self.result = self._shape("return", hints)
+        self._adapters = {name: self._adapter(name, hints) for name in self._signature.parameters}
+        self.result = self._adapter("return", hints)
         # Binding is slow, and a task is called in only a few ways.
         self._parameters_for = functools.lru_cache(maxsize=64)(self._bind)
 
     def load(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        return self._convert(Shape.load, args, kwargs)
+        return self._convert(ValueAdapter.load, args, kwargs)
 
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        return self._convert(Shape.to_data, args, kwargs)
+        return self._convert(ValueAdapter.to_data, args, kwargs)
 
     def value_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A parameter's value as JSON data, without running any validator."""
         if name in kwargs or name not in self._signature.parameters:
             return kwargs.get(name)
-        position, parameter = list(self._shapes).index(name), self._signature.parameters[name]
+        position, parameter = list(self._adapters).index(name), self._signature.parameters[name]
         if position < len(args) and parameter.kind is not _Parameter.KEYWORD_ONLY:
             return args[position]
         try:
             return ANY.to_data(parameter.default)
-        except Misfit:  # It has no default, so the job will be refused.
+        except InvalidValue:  # It has no default, so the job will be refused.
             return None
 
     def data_for(self, name: str, value: Any) -> Any:
@@ -58,20 +58,23 @@ class Signature:
                 return ANY.to_data(value)
             raise self._refusal(f"no parameter {name!r}{nearest(name, parameters)}")
         try:
-            return self._shapes[name].to_data(value)
-        except Misfit as misfit:
-            raise self._refusal(f"argument {name!r}: {misfit}") from None
+            return self._adapters[name].to_data(value)
+        except InvalidValue as invalid:
+            raise self._refusal(f"argument {name!r}: {invalid}") from None
 
     def _convert(
-        self, convert: Callable[[Shape, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        convert: Callable[[ValueAdapter, Any], Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> Arguments:
         parameters = self._parameters_for(len(args), *kwargs)
         values = []
         for parameter, value in zip(parameters, (*args, *kwargs.values()), strict=True):
             try:
-                values.append(convert(self._shapes[parameter], value))
-            except Misfit as misfit:
-                raise self._refusal(f"argument {parameter!r}: {misfit}") from None
+                values.append(convert(self._adapters[parameter], value))
+            except InvalidValue as invalid:
+                raise self._refusal(f"argument {parameter!r}: {invalid}") from None
         if not kwargs:
             return values, {}
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
@@ -94,11 +97,11 @@ class Signature:
             takers |= dict.fromkeys([indexes] if isinstance(indexes, int) else indexes, name)
         return [takers[index] for index in range(len(takers))]
 
-    def _shape(self, name: str, hints: dict[str, Any]) -> Shape:
+    def _adapter(self, name: str, hints: dict[str, Any]) -> ValueAdapter:
         if hints.get(name, Any) in (Any, typing.NoReturn, typing.Never):
             return ANY
         try:
-            return Shape(hints[name])
+            return ValueAdapter(hints[name])
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise ConfigError(
                 f"task {self._task!r}: the hint of {name!r}, {hints[name]!r}, cannot travel as "

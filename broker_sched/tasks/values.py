@@ -12,11 +12,11 @@ _ALREADY_JSON = (str, int, bool, type(None))
 _HIDDEN = b'"**********"'
 
 
-class Misfit(ValueError):
+class InvalidValue(ValueError):
     """A value does not fit its hint. The message never quotes the value."""
 
 
-class Shape:
+class ValueAdapter:
     def __init__(self, hint: Any) -> None:
         self._is_any = hint is Any
         self._as_is: tuple[type, ...] = tuple(t for t in _ALREADY_JSON if hint in (t, Any))
@@ -31,7 +31,7 @@ class Shape:
         try:
             return self._adapter.validate_json(codec.encode([data]), by_alias=True, by_name=True)[0]
         except ValidationError as error:
-            raise _misfit(error) from None
+            raise _invalid_value(error) from None
 
     def dump(self, value: Any) -> bytes:
         try:
@@ -44,9 +44,9 @@ class Shape:
                 plain = self._adapter.dump_python(values, by_alias=False, round_trip=True)
                 data = ANY._adapter.dump_json(_revealed(plain))
         except ValidationError as error:
-            raise _misfit(error) from None
+            raise _invalid_value(error) from None
         except (ValueError, RecursionError) as error:
-            raise Misfit(f"it cannot be written as JSON ({error})") from None
+            raise InvalidValue(f"it cannot be written as JSON ({error})") from None
         return data[1:-1]
 
     def to_data(self, value: Any) -> Any:
@@ -58,10 +58,10 @@ def read_back(data: bytes) -> Any:
     try:
         return codec.decode(data)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise Misfit(f"it cannot be written as JSON ({error})") from None
+        raise InvalidValue(f"it cannot be written as JSON ({error})") from None
 
 
-ANY = Shape(Any)
+ANY = ValueAdapter(Any)
 
 
 def _revealed(value: Any) -> Any:
@@ -74,10 +74,10 @@ def _revealed(value: Any) -> Any:
     return value
 
 
-def _misfit(error: ValidationError) -> Misfit:
+def _invalid_value(error: ValidationError) -> InvalidValue:
     problems = []
     for problem in error.errors(include_url=False)[:3]:
         path = ".".join(map(str, problem["loc"][1:]))
         got = "" if problem["type"] == "missing" else f" (got {type(problem['input']).__name__})"
         problems.append(f"{path + ': ' if path else ''}{problem['msg']}{got}")
-    return Misfit("; ".join(problems))
+    return InvalidValue("; ".join(problems))

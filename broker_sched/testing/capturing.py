@@ -8,7 +8,7 @@ from typing import Any, Self
 from unittest import mock
 
 from broker_sched.client.envelopes import Envelope, make_job
-from broker_sched.client.session import Session
+from broker_sched.client.session import ClientSession
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob, RequestFailed, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job, read_job
@@ -40,7 +40,7 @@ class Capture:
     def __enter__(self) -> Self:
         self._patches.enter_context(
             mock.patch.multiple(
-                Session, submit=self._submit, request=self._request, cancel=self._cancel
+                ClientSession, submit=self._submit, request=self._request, cancel=self._cancel
             )
         )
         return self

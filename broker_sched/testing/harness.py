@@ -24,7 +24,7 @@ CONCURRENCY = 2
 _A_DAY = 86_400
 
 
-class Bench:
+class ExecutorHarness:
     def __init__(self, app: App, patience: float) -> None:
         self.patience = patience
         self._app = app

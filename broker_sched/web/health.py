@@ -33,7 +33,7 @@ async def readyz(request: Request) -> Response:
     server, problem = bridge_of(request).server, None
     if not server.has_started:
         problem = "starting"
-    elif server.context.attachment is None:
+    elif server.context.broker is None:
         problem = "no broker"
     else:
         try:

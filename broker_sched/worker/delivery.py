@@ -12,7 +12,7 @@ from broker_sched.model.job import Job, id_from_property, identify, new_id, read
 from broker_sched.model.outcome import Outcome, Progress, failure
 from broker_sched.model.states import Reason
 from broker_sched.model.times import epoch, moment
-from broker_sched.protocol.headers import SUBMITTED, read_marks
+from broker_sched.protocol.headers import SUBMITTED, read_job_headers
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
@@ -57,7 +57,7 @@ class Delivery:
         self.queue = queue
         self.properties = properties
         self.body = body
-        self.marks = read_marks(properties.headers)
+        self.marks = read_job_headers(properties.headers)
         self.picked_at = self.waiting_since = time.time()
         acks.unsettled[self.tag] = self
 

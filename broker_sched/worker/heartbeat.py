@@ -13,7 +13,7 @@ from broker_sched.protocol.message import JSON, Message
 from broker_sched.worker.execute.slots import Slots
 
 
-class Heart:
+class HeartbeatSender:
     def __init__(
         self,
         publisher: Publisher,
@@ -50,7 +50,11 @@ class Heart:
 
     async def stop(self) -> None:
         self._beat.state = "stopped"
-        if self._beat.sent_at and (wire := self._publisher.link.current) and wire.is_open:
+        if (
+            self._beat.sent_at
+            and (session := self._publisher.reconnector.current)
+            and session.is_open
+        ):
             await self.beat(1)
 
     async def beat(self, seconds: float = HEARTBEAT_SECONDS) -> None:

@@ -30,7 +30,7 @@ _PREFETCH = 500
 _read = msgspec.json.Decoder(Notices).decode
 
 
-class Follower:
+class NoticeFollower:
     def __init__(self, stream: str, publisher: Publisher, on_change: Callable[[], None]) -> None:
         self._publisher = publisher
         self.paused: set[str] = set()

@@ -10,12 +10,12 @@ from broker_sched.amqp import ladder
 from broker_sched.amqp.forwarding import forwarded
 from broker_sched.amqp.topology import Names
 from broker_sched.model import codec, limits
-from broker_sched.model.limits import Need
+from broker_sched.model.limits import Permit
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.retry import backoff
 from broker_sched.model.states import RETRIED_REASONS, Reason, State
 from broker_sched.protocol.events import Event, reply_body
-from broker_sched.protocol.headers import Marks
+from broker_sched.protocol.headers import JobHeaders
 from broker_sched.protocol.message import Message, reply
 from broker_sched.worker.consume.isolation import ISOLATED
 from broker_sched.worker.delivery import CANCELLED, Delivery
@@ -57,12 +57,12 @@ class Rules:
             if not delivery.is_anonymous:
                 event = _event(delivery, State.QUEUED)
                 event.restarts, event.picked_at, event.started_at = marks.restarts, None, None
-        properties = forwarded(delivery.properties, marks.headers())
+        properties = forwarded(delivery.properties, marks.to_amqp())
         return event, [Message(self._names.route, delivery.queue, delivery.body, properties)]
 
-    def passed_on(self, delivery: Delivery, needs: list[Need]) -> Consequences:
+    def passed_on(self, delivery: Delivery, needs: list[Permit]) -> Consequences:
         """To the tracker, which sends it back when it may run."""
-        headers = delivery.marks.headers()
+        headers = delivery.marks.to_amqp()
         if needs:
             headers[limits.HEADER] = codec.encode(needs).decode()
         message = _carry_on(delivery, self._names.admit, headers)
@@ -114,13 +114,13 @@ class Rules:
         event = _failure_event(delivery, State.FAILED, outcome)
         event.finished_at = now
         _log(logging.ERROR, event, f"dead-lettered ({outcome.reason})")
-        headers = delivery.marks.headers() | {"reason": str(outcome.reason)}
+        headers = delivery.marks.to_amqp() | {"reason": str(outcome.reason)}
         letter = _carry_on(delivery, self._names.dead, headers)
         return event, [letter, *_replies(delivery, event)]
 
-    def _delayed(self, delivery: Delivery, marks: Marks, seconds: float) -> Message:
+    def _delayed(self, delivery: Delivery, marks: JobHeaders, seconds: float) -> Message:
         exchange, waits = ladder.entry(self._names, seconds)
-        message = _carry_on(delivery, exchange, marks.headers() | waits)
+        message = _carry_on(delivery, exchange, marks.to_amqp() | waits)
         if delivery.job and delivery.job.priority:
             message.properties["priority"] = delivery.job.priority
         elif delivery.task and delivery.properties.priority is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.publisher import Publisher
-from broker_sched.loops import Chores
+from broker_sched.loops import BackgroundTasks
 from broker_sched.model import codec
 from broker_sched.protocol.events import Event, pack_events
 from broker_sched.protocol.message import Message, persistent
@@ -29,7 +29,7 @@ class Settler:
         self._publisher = publisher
         self._exchange = events_exchange
         self._worker = worker
-        self._flights = Chores()
+        self._flights = BackgroundTasks()
         self._is_due = False
         self._begin_batch()
 

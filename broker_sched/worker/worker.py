@@ -13,11 +13,11 @@ from broker_sched.amqp import faults
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.publisher import Publisher
-from broker_sched.amqp.reconnector import Link
-from broker_sched.amqp.sessions import Wire
+from broker_sched.amqp.reconnector import Reconnector
+from broker_sched.amqp.sessions import ChannelSession
 from broker_sched.amqp.topology import Names
 from broker_sched.hooks import WorkerInfo
-from broker_sched.loops import Chores, first_of, wait_for
+from broker_sched.loops import BackgroundTasks, first_of, wait_for
 from broker_sched.model.errors import nearest
 from broker_sched.model.job import needs_admission
 from broker_sched.model.outcome import Outcome, failure
@@ -25,15 +25,15 @@ from broker_sched.model.states import Reason
 from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 from broker_sched.tasks.registry import Registry
-from broker_sched.worker import settle as consequences
-from broker_sched.worker.consume import isolation as crashes
+from broker_sched.worker import settle
+from broker_sched.worker.consume import isolation
 from broker_sched.worker.consume.consumer import Intake
-from broker_sched.worker.consume.prefetch import Pace
+from broker_sched.worker.consume.prefetch import PrefetchPolicy
 from broker_sched.worker.delivery import CANCELLED, Delivery
 from broker_sched.worker.execute.runners import Runners
 from broker_sched.worker.execute.slots import Slots
-from broker_sched.worker.heartbeat import Heart
-from broker_sched.worker.notices import Follower
+from broker_sched.worker.heartbeat import HeartbeatSender
+from broker_sched.worker.notices import NoticeFollower
 from broker_sched.worker.settler import Settler
 
 log = logging.getLogger("broker_sched.worker")
@@ -66,21 +66,24 @@ class Worker:
         info = WorkerInfo(self._name, concurrency, settings, locator)
         self._runners = Runners(registry, info, self.slots)
         name = f"worker {self._name}"
-        self._link = Link(
-            settings, name, lambda url: Wire.open(url, name, self._declare), patient=True
+        self._reconnector = Reconnector(
+            settings,
+            name,
+            lambda url: ChannelSession.open(url, name, self._declare),
+            keeps_trying=True,
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._settler = Settler(self._publisher, self._names.events, self._name, self._on_ack)
-        self._heart = Heart(
+        self._heart = HeartbeatSender(
             *(self._publisher, self._names.workers, self.slots),
             *(self._name, self._queues, list(registry.tasks)),
         )
-        self._beating = Chores()
+        self._beating = BackgroundTasks()
         self._observers = self._runners.observers
-        self._rules = consequences.Rules(self._names, settings.unknown_task_timeout)
-        self._redeliveries = crashes.Redeliveries()
-        self._pace = Pace()
-        self._notices = Follower(self._names.notices, self._publisher, self._heed_notices)
+        self._rules = settle.Rules(self._names, settings.unknown_task_timeout)
+        self._redeliveries = isolation.Redeliveries()
+        self._pace = PrefetchPolicy()
+        self._notices = NoticeFollower(self._names.notices, self._publisher, self._heed_notices)
         self._intake: Intake | None = None
         self._is_attached = self._is_draining = False
         self.acks = 0
@@ -104,7 +107,7 @@ class Worker:
             return
         task = delivery.task = self._registry.tasks.get(job.task)
         delivery.is_cancelled = self._notices.has_cancelled(delivery)
-        needs = task.needs(job) if task and task.limits and not marks.granted else []
+        needs = task.permits_for(job) if task and task.limits and not marks.granted else []
         if needs_admission(job) and not marks.admitted:
             self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
         elif veto := delivery.veto():
@@ -117,14 +120,14 @@ class Worker:
         elif task is None:
             hint = nearest(job.task, self._registry.tasks)
             self._refuse(delivery, Reason.UNKNOWN_TASK, f"no task is named {job.task!r}{hint}")
-        elif marks.suspect >= crashes.GUILTY:
+        elif marks.suspect >= isolation.GUILTY:
             self._refuse(delivery, Reason.CRASHED, "workers kept dying while it ran alone")
         else:
             delivery.timeout = job.timeout or task.timeout
             delivery.runner = self._runners.pick(
-                task.executor_for(delivery.timeout), isolate=marks.suspect >= crashes.ISOLATED
+                task.executor_for(delivery.timeout), isolate=marks.suspect >= isolation.ISOLATED
             )
-            if marks.suspect >= crashes.SOLITARY:
+            if marks.suspect >= isolation.SOLITARY:
                 intake.run_alone(delivery)
             else:
                 self.slots.add(delivery)
@@ -181,15 +184,15 @@ class Worker:
             is_news = not delivery.updates or delivery.progress is not delivery.reported
             if is_news and delivery.may_show_as_running:
                 delivery.reported = delivery.progress
-                self._settler.report(consequences.running(delivery))
+                self._settler.report(settle.running(delivery))
                 delivery.updates += 1
 
     # The life of the worker
 
     async def start(self) -> None:
         """Raises if it cannot work. Call `close` in any case."""
-        await self._link.get_within(self._settings.connect_timeout)
-        await self._publisher.link.get_within(self._settings.connect_timeout)
+        await self._reconnector.get_within(self._settings.connect_timeout)
+        await self._publisher.reconnector.get_within(self._settings.connect_timeout)
         await self._runners.start()
         await self._heart.beat(1)
         self._beating.start(self._heart.run())
@@ -203,8 +206,8 @@ class Worker:
     async def work(self) -> None:
         """Consumes, across lost connections, until it is cancelled."""
         while True:
-            wire = await self._link.get()
-            channel = wire.channel
+            session = await self._reconnector.get()
+            channel = session.channel
             intake = self._intake = Intake(
                 *(channel, self._queues, self._names, self.slots, self._pace),
                 *(self._admit, self._hand_back, self._notices.tell_runs_alone),
@@ -212,7 +215,7 @@ class Worker:
             )
             intake.is_draining = self._is_draining
             try:
-                stream = await wire.connection.channel()
+                stream = await session.connection.channel()
                 await self._notices.follow(stream)
                 while True:
                     channel.check_open()
@@ -229,11 +232,11 @@ class Worker:
                     raise faults.permission_refused(lost) from None
                 log.warning("worker %s lost the broker: %s", self._name, lost)
                 is_refused = lost.code is not None
-            await self._link.close()
+            await self._reconnector.close()
             intake.give_up()
             self._redeliveries.connection_lost(list(intake.acks.unsettled.values()))
             if is_refused:  # A queue is missing, or this node has no replica of the stream.
-                self._link.try_next_url()
+                self._reconnector.try_next_url()
                 await asyncio.sleep(1)
 
     @property
@@ -279,8 +282,8 @@ class Worker:
         await self._settler.finish(0)
         await self._beating.cancel()
         await self._heart.stop()
-        await self._link.close()
-        await self._publisher.link.close()
+        await self._reconnector.close()
+        await self._publisher.reconnector.close()
         await self._runners.stop()
 
     async def _until_none_runs(self) -> None:

@@ -10,7 +10,7 @@ import pytest
 from broker_sched import App
 from broker_sched.hooks import hookimpl
 from broker_sched.testing import ExecutorSuite
-from broker_sched.testing.harness import Bench, Gate
+from broker_sched.testing.harness import ExecutorHarness, Gate
 from tests.support.httpd import Httpd
 
 app = App(http_allow_hosts="127.0.0.1")
@@ -129,7 +129,7 @@ class CarelessSuite(Functions, ExecutorSuite):
 )
 def test_the_suite_can_fail(test, complaint):
     suite = CarelessSuite()
-    with contextlib.closing(Bench(suite.app, 30)) as bench, Gate(30) as gate:
+    with contextlib.closing(ExecutorHarness(suite.app, 30)) as bench, Gate(30) as gate:
 
         def hold():
             gate.await_caller(job := bench.start(suite.waiting(gate.port)))

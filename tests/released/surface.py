@@ -13,7 +13,7 @@ from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
 from broker_sched.model import limits
 from broker_sched.model.states import Reason
-from broker_sched.protocol.headers import SUBMITTED, Marks
+from broker_sched.protocol.headers import SUBMITTED, JobHeaders
 from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.settings import Settings
 from broker_sched.testing import fixtures
@@ -45,7 +45,9 @@ def lines():
     for op, spec in OPERATIONS.items():
         yield f"operation {op}({', '.join(spec.params.__struct_fields__)})"
     yield from (f"reason {reason}" for reason in Reason)
-    yield from (f"header {name}" for name in Marks(*[9] * len(Marks.__struct_fields__)).headers())
+    yield from (
+        f"header {name}" for name in JobHeaders(*[9] * len(JobHeaders.__struct_fields__)).to_amqp()
+    )
     yield from (f"header {name}" for name in (SUBMITTED, limits.HEADER))
     yield f"message {anchor.anchor('', '').properties}"
     yield from (f"fixture {name}" for name in dir(fixtures) if name.startswith("sched_"))

@@ -8,24 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker_sched import RequestFailed, State
-from broker_sched.engine import cancel as cancelling
-from broker_sched.engine import timers as timing
+from broker_sched.engine import cancel, timers
 from broker_sched.engine.record import Copy, Report, record
 from broker_sched.engine.release import held
-from broker_sched.engine.schedules import definitions as schedules
+from broker_sched.engine.schedules import definitions
 from broker_sched.engine.workflows import runs
 from broker_sched.model import schedule, workflow
 from broker_sched.model.job import Job
-from broker_sched.model.limits import Need
+from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule
 from broker_sched.model.times import moment
 from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.events import Event
-from broker_sched.protocol.headers import read_marks
+from broker_sched.protocol.headers import read_job_headers
 from broker_sched.protocol.notices import KEPT_SECONDS
 from broker_sched.protocol.requests import Backfill, GetRun, PickJob
-from broker_sched.store.queries import job_status as reading
-from broker_sched.store.queries import run_status as overview
+from broker_sched.store.queries import job_status, run_status
 from tests.support.store import Bench
 
 START = 1_800_000_000.0
@@ -43,7 +41,10 @@ def taken(bench):
     messages, bench.released = bench.released, []
     found = []
     for message in (m for m in messages if m.exchange == "n.route"):
-        marks, job_id = read_marks(message.properties["headers"]), json.loads(message.body)["id"]
+        marks, job_id = (
+            read_job_headers(message.properties["headers"]),
+            json.loads(message.body)["id"],
+        )
         event = Event(job_id, State.RUNNING, "default", "t", marks.generation, 1, marks.restarts)
         found.append(msgspec.structs.replace(event, picked_at=1, started_at=1, admitted=True))
     return found
@@ -56,7 +57,7 @@ def ended(event, state=State.SUCCEEDED):
 
 def at(bench, seconds, missed_before=0):
     bench.now = START + seconds
-    bench.turn(timing.do_due, missed_before)
+    bench.turn(timers.do_due, missed_before)
     return taken(bench)
 
 
@@ -65,7 +66,7 @@ def test_due_jobs_go_out_by_priority_and_then_by_time(bench):
     with bench.scratch():
         rows = [held(j, j.id, START, phase=1 << 31, body=msgspec.json.encode(j)) for j in jobs]
         bench.turn(record, rows + rows)
-        assert (at(bench, 0.999), timing.next_due(bench.connection)) == ([], START + 1)
+        assert (at(bench, 0.999), timers.next_due(bench.connection)) == ([], START + 1)
         assert " ".join(event.id for event in at(bench, 3)) == "8-1 8-2 8-3 2-1 2-2 2-3"
         bench.turn(record, rows)
         assert at(bench, 3) == []
@@ -94,7 +95,7 @@ def workflows(draw):
 @given(flow=workflows(), data=st.data())
 def test_no_step_is_released_early_twice_or_never(bench, flow, data):
     def state(name):
-        return reading.status(bench.connection, f"r/{name}").state
+        return job_status.status(bench.connection, f"r/{name}").state
 
     def play(may_fail):
         pending, released = [], []
@@ -126,7 +127,7 @@ def test_no_step_is_released_early_twice_or_never(bench, flow, data):
         history, succeeded = [], set()
         bench.turn(runs.submit, flow, workflow.check(flow))
         released = play(may_fail=True)
-        run = overview.run_status(bench.connection, GetRun("r"))
+        run = run_status.run_status(bench.connection, GetRun("r"))
         assert run.state == ("succeeded" if succeeded == set(released) else "failed")
         for name, step in flow.steps.items():
             parents = {state(parent) for parent in step.after}
@@ -138,7 +139,7 @@ def test_no_step_is_released_early_twice_or_never(bench, flow, data):
                 assert (state(name) != "skipped") == must_run
         bench.turn(runs.resume, "r")
         play(may_fail=False)
-        assert overview.run_summary(bench.connection, "r").state == "succeeded"
+        assert run_status.run_summary(bench.connection, "r").state == "succeeded"
 
 
 def test_skipping_a_long_chain_goes_on_in_later_turns(bench):
@@ -147,16 +148,16 @@ def test_skipping_a_long_chain_goes_on_in_later_turns(bench):
     with bench.scratch():
         bench.turn(runs.submit, flow, workflow.check(flow))
         bench.turn(record, [ended(taken(bench)[0], State.FAILED)])
-        assert overview.run_summary(bench.connection, "r").state == "running"
+        assert run_status.run_summary(bench.connection, "r").state == "running"
         at(bench, 0)
-        assert overview.run_status(bench.connection, GetRun("r")).counts == {
+        assert run_status.run_status(bench.connection, GetRun("r")).counts == {
             "failed": 1,
             "skipped": 149,
         }
 
 
 def put(bench, **fields):
-    bench.turn(schedules.put, [schedule.check(Schedule("s", job=Job("t"), **fields))])
+    bench.turn(definitions.put, [schedule.check(Schedule("s", job=Job("t"), **fields))])
 
 
 def seconds(events):
@@ -192,7 +193,8 @@ def test_overlap(bench, overlap, at_once, afterwards, states):
         bench.turn(record, [ended(first)])
         assert seconds(taken(bench)) == afterwards
         found = [
-            reading.status(bench.connection, schedule.tick_id("s", START + n)) for n in (10, 20, 30)
+            job_status.status(bench.connection, schedule.tick_id("s", START + n))
+            for n in (10, 20, 30)
         ]
         assert " ".join(status.state for status in found if status) == states
 
@@ -201,11 +203,11 @@ def test_a_schedule_that_cannot_fire_is_paused_and_stops_no_other(bench):
     flow = WorkflowData("w", {"a": Step("t", after=["lost"])})
     broken = Schedule("broken", every=10, workflow=flow)
     with bench.scratch():
-        bench.turn(schedules.put, [Schedule("a", every=10, job=Job("t")), broken])
+        bench.turn(definitions.put, [Schedule("a", every=10, job=Job("t")), broken])
         put(bench, every=10)
         assert sorted(event.id[:2] for event in at(bench, 10)) == ["a@", "s@"]
-        assert schedules.status(bench.connection, "broken").paused
-        assert timing.next_due(bench.connection) == START + 20
+        assert definitions.status(bench.connection, "broken").paused
+        assert timers.next_due(bench.connection) == START + 20
 
 
 def test_a_fixed_delay_counts_from_the_end(bench):
@@ -221,11 +223,11 @@ def test_only_the_notices_that_still_matter_are_repeated(bench):
     with bench.scratch():
         bench.turn(record, [Copy(name, "t", "default", 4, 1, b"{}") for name in "ab"])
         for name in "abc":
-            bench.turn(cancelling.cancel_job, PickJob(name))
-        bench.turn(cancelling.set_paused, "q", True)
+            bench.turn(cancel.cancel_job, PickJob(name))
+        bench.turn(cancel.set_paused, "q", True)
         bench.turn(record, [ended(Event("a", State.RUNNING, "default"), State.CANCELLED)])
         bench.now, bench.released = START + 2 * KEPT_SECONDS, []
-        bench.turn(cancelling.repeat_notices)
+        bench.turn(cancel.repeat_notices)
         assert sorted(n["name"] for n in json.loads(bench.released[0].body)["notices"]) == [
             "b",
             "q",
@@ -235,13 +237,13 @@ def test_only_the_notices_that_still_matter_are_repeated(bench):
 def test_a_pause_holds_the_line_and_a_replace_keeps_it(bench):
     with bench.scratch():
         put(bench, every=10, overlap="replace")
-        bench.turn(schedules.backfill, Backfill("s", moment(START - 30), moment(START)))
+        bench.turn(definitions.backfill, Backfill("s", moment(START - 30), moment(START)))
         assert seconds(taken(bench)) == [30]
         (replacing,) = at(bench, 10)
-        bench.turn(schedules.set_paused, "s", True)
+        bench.turn(definitions.set_paused, "s", True)
         bench.turn(record, [ended(replacing)])
         assert taken(bench) == []
-        bench.turn(schedules.set_paused, "s", False)
+        bench.turn(definitions.set_paused, "s", False)
         assert seconds(taken(bench)) == [40]
 
 
@@ -256,7 +258,10 @@ def test_a_second_executions_retry_does_not_end_a_step_twice(bench):
         first, _ = start(bench, a=Step("t"), b=Step("t"), join=Step("t", after=["a", "b"]))
         bench.turn(record, [ended(first)])
         bench.turn(record, [held(Job("t"), "r/a", START, attempt=2, phase=1 << 31, body=b"{}")])
-        assert (bench.released, reading.status(bench.connection, "r/a").state) == ([], "succeeded")
+        assert (bench.released, job_status.status(bench.connection, "r/a").state) == (
+            [],
+            "succeeded",
+        )
 
 
 @pytest.mark.parametrize(("backoff", "released"), [(1, []), (80_000, ["r/tidy"])])
@@ -267,10 +272,10 @@ def test_the_cancel_of_a_retrying_job_is_kept_and_holds_nothing_up_for_long(
         (event,) = start(bench, a=Step("t"), tidy=Step("t", after="a", when="always"))
         event.retry_at = START + backoff
         bench.turn(record, [ended(event, State.RETRYING)])
-        assert bench.turn(cancelling.cancel_job, PickJob("r/a")).outcome == "pending"
+        assert bench.turn(cancel.cancel_job, PickJob("r/a")).outcome == "pending"
         assert [event.id for event in taken(bench)] == released
         bench.now = START + 2 * KEPT_SECONDS
-        bench.turn(cancelling.repeat_notices)
+        bench.turn(cancel.repeat_notices)
         assert b"r/a" in bench.released[0].body
 
 
@@ -282,7 +287,7 @@ def test_cancelled_items_free_no_place_and_a_cancelled_fan_out_does_not_succeed(
             bench.turn(runs.cancel_job_or_fan_out, PickJob(job_id))
             assert taken(bench) == []
         bench.turn(record, [ended(first)])
-        steps = overview.run_status(bench.connection, GetRun("r")).steps
+        steps = run_status.run_status(bench.connection, GetRun("r")).steps
         assert [step.state for step in steps] == ["cancelled", "skipped"]
 
 
@@ -308,7 +313,7 @@ def test_limits_are_never_passed_and_no_job_waits_beside_free_slots(bench, wants
             *(job := Job("t", id=str(n), priority=priority), job.id, START),
             phase=1 << 31,
             body=msgspec.json.encode(job),
-            needs=msgspec.json.encode([Need(key, sizes[key]) for key in sorted(keys[job.id])]),
+            needs=msgspec.json.encode([Permit(key, sizes[key]) for key in sorted(keys[job.id])]),
         )
         for n, (_, priority) in enumerate(wants)
     ]

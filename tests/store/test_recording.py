@@ -16,7 +16,7 @@ from broker_sched.protocol.events import Event
 from broker_sched.settings import load_settings
 from broker_sched.store import schema
 from broker_sched.store.database import Database
-from broker_sched.store.queries import job_status as reading
+from broker_sched.store.queries import job_status
 from tests.support.store import Bench
 
 
@@ -73,7 +73,7 @@ def status_after(database_url):
                     # The tracker reads a letter as a copy too.
                     copies = [LIFE[0] for r in batch if isinstance(r, DeadLetter)]
                     bench.turn(record, [*copies, *batch])
-                return reading.status(bench.connection, "a")
+                return job_status.status(bench.connection, "a")
 
         yield apply
 

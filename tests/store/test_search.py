@@ -5,7 +5,7 @@ import pytest
 
 from broker_sched.model.states import State
 from broker_sched.protocol.requests import ListDead
-from broker_sched.store.queries import search as searching
+from broker_sched.store.queries import search
 from broker_sched.store.schema import jobs
 from tests.support.store import Bench
 
@@ -21,7 +21,7 @@ CHOICES = {
 
 @pytest.mark.parametrize("most_scanned", [7, 20_000])
 def test_pages_add_up_to_exactly_what_matches(database_url, monkeypatch, most_scanned):
-    monkeypatch.setattr(searching, "MOST_SCANNED", most_scanned)
+    monkeypatch.setattr(search, "MOST_SCANNED", most_scanned)
     dice = random.Random(1)
     rows = [
         {"id": f"j{n}", "generation": 1, "attempt": 1, "phase": 0}
@@ -48,7 +48,7 @@ def test_pages_add_up_to_exactly_what_matches(database_url, monkeypatch, most_sc
             )
             found = []
             while True:
-                page = searching.page(bench.connection, wanted, state and State(state))
+                page = search.page(bench.connection, wanted, state and State(state))
                 found += [job.id for job in page.jobs]
                 if (cursor := page.cursor) is None:
                     break

@@ -4,16 +4,15 @@ import contextlib
 
 from broker_sched.amqp.topology import Names
 from broker_sched.engine.follow_up import conclude
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.settings import load_settings
-from broker_sched.store import backends as engines
-from broker_sched.store import schema
+from broker_sched.store import backends, schema
 
 
 class Bench(contextlib.ExitStack):
     def __init__(self, database_url):
         super().__init__()
-        self._backend = engines.choose(load_settings(database_url=database_url))
+        self._backend = backends.choose(load_settings(database_url=database_url))
         self.callback(self._backend.engine.dispose)
         with self._backend.engine.begin() as connection:
             schema.metadata.create_all(connection)
@@ -31,7 +30,7 @@ class Bench(contextlib.ExitStack):
             self.connection.rollback()
 
     def turn(self, work, *args):
-        turn = Turn(self.connection, Names("n"), 2**20)
+        turn = UnitOfWork(self.connection, Names("n"), 2**20)
         turn.now = self.now or turn.now
         result = work(turn, *args)
         conclude(turn)

@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from broker_sched.model.job import identify
 from broker_sched.model.masking import masked
 from broker_sched.model.outcome import Error
-from broker_sched.protocol import trace_context as traces
+from broker_sched.protocol import trace_context
 from broker_sched.protocol.message import Message
 
 Attributes = dict[str, Any]
@@ -188,19 +188,21 @@ def traceparent(span: Span) -> str:
 
 def _context(headers: Mapping[Any, Any] | None) -> Context:
     """`traceparent` counts whichever propagators are set, since servers send nothing else."""
-    carrier = {k: traces.as_text(v) for k, v in (headers or {}).items() if type(v) in (str, bytes)}
-    if own := traces.traceparent_in(headers):
-        carrier[traces.HEADER] = own
+    carrier = {
+        k: trace_context.as_text(v) for k, v in (headers or {}).items() if type(v) in (str, bytes)
+    }
+    if own := trace_context.traceparent_in(headers):
+        carrier[trace_context.HEADER] = own
     return _W3C.extract(carrier, propagate.extract(carrier, Context()))
 
 
 def _stored(parent: str | None) -> Context:
-    return _context({traces.HEADER: parent})
+    return _context({trace_context.HEADER: parent})
 
 
 def _inject(headers: dict[str, Any], span: Span, parent: Context | None) -> dict[str, Any]:
     propagate.inject(headers, trace.set_span_in_context(span, parent))
-    headers[traces.HEADER] = traceparent(span)
+    headers[trace_context.HEADER] = traceparent(span)
     return headers
 
 

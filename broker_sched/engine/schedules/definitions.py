@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from broker_sched.engine.schedules import ticks as ticking
 from broker_sched.engine.schedules.ticks import read_schedule
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model import schedule as rules
 from broker_sched.model.errors import JobNotFound, RequestFailed, nearest
@@ -39,7 +39,7 @@ _save = Bulk(
 _by_name = schedules.select().where(among(schedules.c.name))
 
 
-def put(turn: Turn, wanted: Sequence[Schedule], app: str | None = None) -> int:
+def put(turn: UnitOfWork, wanted: Sequence[Schedule], app: str | None = None) -> int:
     """Returns how many changed. A pause stays, and so does the next tick if the timing does."""
     known = {row.name: row for row in each(turn.connection, _by_name, [s.name for s in wanted])}
     rows = []
@@ -64,7 +64,7 @@ def put(turn: Turn, wanted: Sequence[Schedule], app: str | None = None) -> int:
     return len(rows)
 
 
-def edit(turn: Turn, params: EditSchedule) -> None:
+def edit(turn: UnitOfWork, params: EditSchedule) -> None:
     fields: dict[str, Any] = codec.decode(_get(turn.connection, params.name).spec)
     for alternatives in (_TIMING, ("job", "workflow")):
         if params.changes.keys() & alternatives:
@@ -75,18 +75,18 @@ def edit(turn: Turn, params: EditSchedule) -> None:
     put(turn, [rules.check(_SCHEDULE.read(edited, turn.max_job_size))])
 
 
-def sync(turn: Turn, app: str, wanted: Sequence[Schedule]) -> Synced:
+def sync(turn: UnitOfWork, app: str, wanted: Sequence[Schedule]) -> Synced:
     own = turn.connection.scalars(sa.select(schedules.c.name).where(schedules.c.app == app))
     gone = set(own) - {schedule.name for schedule in wanted}
     _remove(turn, gone)
     return Synced(put(turn, wanted, app), len(gone))
 
 
-def remove(turn: Turn, name: str) -> None:
+def remove(turn: UnitOfWork, name: str) -> None:
     _remove(turn, {_get(turn.connection, name).name})
 
 
-def set_paused(turn: Turn, name: str, is_paused: bool) -> None:
+def set_paused(turn: UnitOfWork, name: str, is_paused: bool) -> None:
     """The ticks of a pause are not missed ones: they never fire."""
     if (row := _get(turn.connection, name)).paused != is_paused:
         next_at = None if is_paused else _first_tick(turn, read_schedule(row.spec))
@@ -95,7 +95,7 @@ def set_paused(turn: Turn, name: str, is_paused: bool) -> None:
         ticking.hold_line(turn, name, is_paused)
 
 
-def trigger(turn: Turn, name: str) -> list[str]:
+def trigger(turn: UnitOfWork, name: str) -> list[str]:
     schedule = read_schedule(_get(turn.connection, name).spec)
     tick = round(turn.now, 3)
     while not (ids := ticking.fire(turn, [(schedule, tick)])):
@@ -103,7 +103,7 @@ def trigger(turn: Turn, name: str) -> list[str]:
     return ids
 
 
-def backfill(turn: Turn, params: Backfill) -> list[str]:
+def backfill(turn: UnitOfWork, params: Backfill) -> list[str]:
     schedule = read_schedule(_get(turn.connection, params.name).spec)
     since, until = params.since.timestamp(), params.until.timestamp()
     if schedule.after_each is not None:
@@ -157,12 +157,12 @@ def _timing(schedule: Schedule) -> list[Any]:
     return [getattr(schedule, name) for name in (*_TIMING, "timezone")]
 
 
-def _first_tick(turn: Turn, schedule: Schedule) -> float | None:
+def _first_tick(turn: UnitOfWork, schedule: Schedule) -> float | None:
     if schedule.after_each is None:
         return turn.due(rules.next_tick(schedule, turn.now))
     return None if ticking.is_under_way(turn, schedule.name) else turn.due(turn.now)
 
 
-def _remove(turn: Turn, names: set[str]) -> None:
+def _remove(turn: UnitOfWork, names: set[str]) -> None:
     ticking.drop_lines(turn, names)
     each(turn.connection, schedules.delete().where(among(schedules.c.name)), names)

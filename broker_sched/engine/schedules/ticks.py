@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from broker_sched.engine import cancel as cancelling
 from broker_sched.engine import release
-from broker_sched.engine.release import Held
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.release import PendingJob
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import runs
 from broker_sched.model import codec, workflow
 from broker_sched.model import schedule as rules
@@ -48,12 +48,12 @@ _move_on = (
 _open = Bulk(ticks, on_conflict=skip_existing)
 
 
-def fire_due(turn: Turn, missed_before: float) -> None:
+def fire_due(turn: UnitOfWork, missed_before: float) -> None:
     """A tick before `missed_before` is one that no server was there for."""
     _fire_or_pause(turn, turn.connection.execute(_due, {"now": turn.now}).all(), missed_before)
 
 
-def _fire_or_pause(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
+def _fire_or_pause(turn: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
     """A schedule that cannot fire must not stop the others, nor the clock."""
     try:
         with turn.undone_on_error():
@@ -71,7 +71,7 @@ def _fire_or_pause(turn: Turn, rows: Sequence[Row], missed_before: float) -> Non
         turn.connection.execute(pause, {"schedule": rows[0].name})
 
 
-def _fire_rows(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
+def _fire_rows(turn: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
     fired: list[Tick] = []
     moves = []
     for name, next_at, spec in rows:
@@ -88,7 +88,7 @@ def _fire_rows(turn: Turn, rows: Sequence[Row], missed_before: float) -> None:
     fire(turn, fired)
 
 
-def fire(turn: Turn, wanted: Sequence[Tick], *, in_line: bool = False) -> list[str]:
+def fire(turn: UnitOfWork, wanted: Sequence[Tick], *, in_line: bool = False) -> list[str]:
     """Returns the ids that are new. Past ticks go `in_line`, or they would oust each other."""
     ids = [tick_id(schedule.name, tick) for schedule, tick in wanted]
     known = {
@@ -109,13 +109,13 @@ def fire(turn: Turn, wanted: Sequence[Tick], *, in_line: bool = False) -> list[s
     return [its_id for its_id in ids if its_id not in known]
 
 
-def tick_ended(turn: Turn, name: str, tick: float) -> None:
+def tick_ended(turn: UnitOfWork, name: str, tick: float) -> None:
     this = ticks.c.schedule == name, ticks.c.tick == tick
     if turn.connection.execute(ticks.delete().where(*this)).rowcount:
         go_on(turn, name)
 
 
-def go_on(turn: Turn, name: str) -> None:
+def go_on(turn: UnitOfWork, name: str) -> None:
     """Starts what waits for the schedule's last tick to end, if that has."""
     if is_under_way(turn, name):
         return
@@ -132,7 +132,7 @@ def go_on(turn: Turn, name: str) -> None:
         turn.connection.execute(_move_on, values | {"schedule": name})
 
 
-def hold_line(turn: Turn, name: str, is_paused: bool) -> None:
+def hold_line(turn: UnitOfWork, name: str, is_paused: bool) -> None:
     """A pause holds the ticks that are in line. A backfill during the pause still runs."""
     before, after = (_QUEUED, _HELD) if is_paused else (_HELD, _QUEUED)
     those = ticks.c.schedule == name, ticks.c.state == before
@@ -140,7 +140,7 @@ def hold_line(turn: Turn, name: str, is_paused: bool) -> None:
     go_on(turn, name)
 
 
-def drop_lines(turn: Turn, names: set[str]) -> None:
+def drop_lines(turn: UnitOfWork, names: set[str]) -> None:
     """Cancels the ticks that are in line, and forgets those under way."""
     dropped = ticks.delete().where(among(ticks.c.schedule)).returning(*ticks.c)
     for name, tick, state in each(turn.connection, dropped, names):
@@ -148,11 +148,11 @@ def drop_lines(turn: Turn, names: set[str]) -> None:
             _cancel(turn, tick_id(name, tick))
 
 
-def is_under_way(turn: Turn, name: str) -> bool:
+def is_under_way(turn: UnitOfWork, name: str) -> bool:
     return _first(turn, name, _STARTED) is not None
 
 
-def _first(turn: Turn, name: str, state: str) -> float | None:
+def _first(turn: UnitOfWork, name: str, state: str) -> float | None:
     query = sa.select(sa.func.min(ticks.c.tick)).where(
         ticks.c.schedule == name, ticks.c.state == state
     )
@@ -160,7 +160,7 @@ def _first(turn: Turn, name: str, state: str) -> float | None:
     return first
 
 
-def _fire_with_care(turn: Turn, schedule: Schedule, tick: float, overlap: str) -> None:
+def _fire_with_care(turn: UnitOfWork, schedule: Schedule, tick: float, overlap: str) -> None:
     name = schedule.name
     running = _first(turn, name, _STARTED)
     if running is not None and overlap == SKIP:
@@ -179,14 +179,14 @@ def _fire_with_care(turn: Turn, schedule: Schedule, tick: float, overlap: str) -
         _record(turn, schedule, tick, State.WAITING)
 
 
-def _cancel(turn: Turn, its_id: str) -> None:
+def _cancel(turn: UnitOfWork, its_id: str) -> None:
     if turn.connection.scalar(sa.select(run_rows.c.id).where(run_rows.c.id == its_id)):
         runs.cancel(turn, its_id)
     else:
         cancelling.cancel_job(turn, PickJob(its_id))
 
 
-def _record(turn: Turn, schedule: Schedule, tick: float, state: State) -> None:
+def _record(turn: UnitOfWork, schedule: Schedule, tick: float, state: State) -> None:
     """A tick that does not start now has a record too, which can be awaited or cancelled."""
     its_id, is_skipped = tick_id(schedule.name, tick), state is State.SKIPPED
     if schedule.workflow is None:
@@ -203,7 +203,7 @@ def _record(turn: Turn, schedule: Schedule, tick: float, state: State) -> None:
     )
 
 
-def _start(turn: Turn, started: Sequence[Tick]) -> None:
+def _start(turn: UnitOfWork, started: Sequence[Tick]) -> None:
     rows = [_job(turn, *entry) for entry in started if entry[0].job]
     if turn.spans is not None:
         for row in rows:
@@ -216,7 +216,7 @@ def _start(turn: Turn, started: Sequence[Tick]) -> None:
             runs.submit(turn, data, workflow.check(data), schedule.name, tick)
 
 
-def _job(turn: Turn, schedule: Schedule, tick: float) -> Held:
+def _job(turn: UnitOfWork, schedule: Schedule, tick: float) -> PendingJob:
     assert schedule.job is not None
     job = replace(schedule.job, id=tick_id(schedule.name, tick))
     return release.held(

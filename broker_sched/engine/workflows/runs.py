@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from broker_sched.engine import cancel as cancelling
 from broker_sched.engine import release
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import steps as starting
 from broker_sched.engine.workflows import trace_links as run_traces
 from broker_sched.model import codec
@@ -41,14 +41,14 @@ _progress = runs.update().where(runs.c.id == sa.bindparam("run"))
 _still_waiting = sa.select(jobs.c.step).where(among(jobs.c.id), jobs.c.state == str(State.WAITING))
 
 
-def get(turn: Turn, run_id: str) -> Row:
+def get(turn: UnitOfWork, run_id: str) -> Row:
     if run := turn.connection.execute(_run, {"run": run_id}).first():
         return run
     raise JobNotFound(f"there is no run {run_id!r}")
 
 
 def submit(
-    turn: Turn,
+    turn: UnitOfWork,
     data: WorkflowData,
     graph: Graph,
     schedule: str | None = None,
@@ -94,7 +94,7 @@ def submit(
     return run_id
 
 
-def jobs_ended(turn: Turn, run_id: str, ended: Sequence[Row]) -> None:
+def jobs_ended(turn: UnitOfWork, run_id: str, ended: Sequence[Row]) -> None:
     """Each job comes here once in a generation."""
     run = get(turn, run_id)
     if run.verdict == State.CANCELLED:
@@ -112,7 +112,7 @@ def jobs_ended(turn: Turn, run_id: str, ended: Sequence[Row]) -> None:
             _end(turn, run, verdict)
 
 
-def cancel(turn: Turn, run_id: str) -> Cancelled:
+def cancel(turn: UnitOfWork, run_id: str) -> Cancelled:
     run = get(turn, run_id)
     if run.state == State.WAITING:  # A tick in line.
         _end(turn, run, str(State.CANCELLED))
@@ -135,7 +135,7 @@ def cancel(turn: Turn, run_id: str) -> Cancelled:
     return Cancelled(outcome, run_id)
 
 
-def cancel_job_or_fan_out(turn: Turn, pick: PickJob) -> Cancelled:
+def cancel_job_or_fan_out(turn: UnitOfWork, pick: PickJob) -> Cancelled:
     """Cancelling a `for_each` step cancels its jobs, and it ends when they have."""
     # Neither a step that gathers nor an item that is held back was ever released.
     this = jobs.c.id == pick.id, jobs.c.phase == 0, jobs.c.run_id.is_not(None)
@@ -156,7 +156,7 @@ def cancel_job_or_fan_out(turn: Turn, pick: PickJob) -> Cancelled:
     return Cancelled("already_started", pick.id)
 
 
-def resume(turn: Turn, run_id: str) -> None:
+def resume(turn: UnitOfWork, run_id: str) -> None:
     """Opens every step that did not succeed again, in a new generation."""
     run, connection = get(turn, run_id), turn.connection
     if run.state == State.SUCCEEDED:
@@ -199,7 +199,7 @@ def resume(turn: Turn, run_id: str) -> None:
     starting.start(turn, run, {name: step for name, step in ready.items() if step.when != FAILED})
 
 
-def _decide_children(turn: Turn, run: Row, ended: dict[str, Row]) -> None:
+def _decide_children(turn: UnitOfWork, run: Row, ended: dict[str, Row]) -> None:
     connection = turn.connection
     parents: collections.defaultdict[str, list[Row]] = collections.defaultdict(list)
     for name, children in each(connection, _children, ended, run=run.id):
@@ -227,7 +227,7 @@ def _decide_children(turn: Turn, run: Row, ended: dict[str, Row]) -> None:
     starting.start(turn, run, {name: starting.read_step(spec) for name, spec in specs})
 
 
-def _skip(turn: Turn, run: Row, after_failure: dict[str, bool]) -> None:
+def _skip(turn: UnitOfWork, run: Row, after_failure: dict[str, bool]) -> None:
     for failure, reason, cause in (
         (True, Reason.UPSTREAM_FAILED, "a step before it did not succeed"),
         (False, Reason.NOT_NEEDED, "no step before it failed"),
@@ -236,13 +236,13 @@ def _skip(turn: Turn, run: Row, after_failure: dict[str, bool]) -> None:
         release.end(turn, ids, State.SKIPPED, reason, cause)
 
 
-def _end_if_cancelled_whole(turn: Turn, run: Row) -> None:
+def _end_if_cancelled_whole(turn: UnitOfWork, run: Row) -> None:
     unfinished = sa.select(jobs.c.id).where(*_unfinished(run)).limit(1)
     if run.state == State.RUNNING and turn.connection.scalar(unfinished) is None:
         _end(turn, run, str(State.CANCELLED))
 
 
-def _end(turn: Turn, run: Row, state: str) -> None:
+def _end(turn: UnitOfWork, run: Row, state: str) -> None:
     turn.connection.execute(_progress, {"run": run.id, "state": state, "finished_at": turn.now})
     turn.ended.append(run.id)
     turn.ended_runs.append(get(turn, run.id))

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from broker_sched.engine import release
 from broker_sched.engine.cancel import CAUSE
-from broker_sched.engine.release import Held
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.release import PendingJob
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import trace_links as run_traces
 from broker_sched.model import codec, workflow
 from broker_sched.model.errors import InvalidJob
@@ -32,7 +32,7 @@ _outcomes = sa.select(jobs.c.id, jobs.c.state, jobs.c.error).where(among(jobs.c.
 _reasons = sa.select(jobs.c.reason).where(among(jobs.c.id))
 
 
-def row_for(run: Row, name: str, job: Job, now: float, item: int | None = None) -> Held:
+def row_for(run: Row, name: str, job: Job, now: float, item: int | None = None) -> PendingJob:
     return release.held(
         *(job, job_id(run.id, name, item), now),
         generation=run.generation,
@@ -44,7 +44,7 @@ def row_for(run: Row, name: str, job: Job, now: float, item: int | None = None) 
     )
 
 
-def start(turn: Turn, run: Row, ready: dict[str, Step]) -> None:
+def start(turn: UnitOfWork, run: Row, ready: dict[str, Step]) -> None:
     single = []
     for name, step in ready.items():
         try:
@@ -59,7 +59,7 @@ def start(turn: Turn, run: Row, ready: dict[str, Step]) -> None:
     release.advance(turn, single)
 
 
-def items_ended(turn: Turn, run: Row, name: str, count: int) -> None:
+def items_ended(turn: UnitOfWork, run: Row, name: str, count: int) -> None:
     connection, this = turn.connection, (steps.c.run_id == run.id, steps.c.name == name)
     lowered = steps.update().where(*this).values(open_items=steps.c.open_items - count)
     if connection.scalar(lowered.returning(steps.c.open_items)):
@@ -71,7 +71,7 @@ def items_ended(turn: Turn, run: Row, name: str, count: int) -> None:
         _gather(turn, run, name, read_step(spec))
 
 
-def unfinished_items(turn: Turn, run: Row, name: str) -> Sequence[Row]:
+def unfinished_items(turn: UnitOfWork, run: Row, name: str) -> Sequence[Row]:
     unfinished = [str(state) for state in State if not state.is_final]
     query = sa.select(jobs.c.id, jobs.c.phase).where(
         *_items(run, name), jobs.c.state.in_(unfinished)
@@ -79,7 +79,7 @@ def unfinished_items(turn: Turn, run: Row, name: str) -> Sequence[Row]:
     return turn.connection.execute(query).all()
 
 
-def cancel_held_back(turn: Turn, run: Row, name: str, ids: list[str]) -> None:
+def cancel_held_back(turn: UnitOfWork, run: Row, name: str, ids: list[str]) -> None:
     """They never had a place under `max_parallel`, so their end must free none."""
     release.end(turn, ids, State.CANCELLED, Reason.CANCELLED, CAUSE, is_open=False)
     this = steps.c.run_id == run.id, steps.c.name == name
@@ -88,7 +88,7 @@ def cancel_held_back(turn: Turn, run: Row, name: str, ids: list[str]) -> None:
     )
 
 
-def _resolve(turn: Turn, run: Row, step: Step) -> tuple[list[Any], dict[str, Any], Any]:
+def _resolve(turn: UnitOfWork, run: Row, step: Step) -> tuple[list[Any], dict[str, Any], Any]:
     connection, wanted = turn.connection, workflow.references(step)
     ids = [job_id(run.id, name) for kind, name in wanted if kind == RESULT]
     # Counted first, with repeats, so that what is too large is never built.
@@ -132,14 +132,14 @@ def _too_large(most: int) -> InvalidJob:
 
 
 def _prepared(
-    turn: Turn,
+    turn: UnitOfWork,
     run: Row,
     name: str,
     step: Step,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     item: int | None,
-) -> Held:
+) -> PendingJob:
     row = row_for(run, name, step, turn.now, item)
     fields = {field: getattr(step, field) for field in Job.__struct_fields__}
     fields.update(id=row.id, args=args, kwargs=kwargs)
@@ -149,7 +149,13 @@ def _prepared(
 
 
 def _fan_out(
-    turn: Turn, run: Row, name: str, step: Step, args: list[Any], kwargs: dict[str, Any], items: Any
+    turn: UnitOfWork,
+    run: Row,
+    name: str,
+    step: Step,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    items: Any,
 ) -> None:
     if not isinstance(items, list):
         cause = f"for_each needs a list, not {type(items).__name__}"
@@ -177,7 +183,7 @@ def _fan_out(
         _gather(turn, run, name, step)
 
 
-def _gather(turn: Turn, run: Row, name: str, step: Step) -> None:
+def _gather(turn: UnitOfWork, run: Row, name: str, step: Step) -> None:
     connection, own = turn.connection, [job_id(run.id, name)]
     if each(connection, _reasons, own)[0].reason == Reason.CANCELLED:
         release.end(turn, own, State.CANCELLED, Reason.CANCELLED, CAUSE)

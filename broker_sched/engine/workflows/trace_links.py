@@ -5,11 +5,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from broker_sched.amqp.forwarding import pack_properties
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import workflow
 from broker_sched.model.states import State
 from broker_sched.protocol import trace_context as traces
-from broker_sched.protocol.headers import Marks
+from broker_sched.protocol.headers import JobHeaders
 from broker_sched.protocol.message import JSON
 from broker_sched.store.schema import jobs
 from broker_sched.store.sql import Row, among, each
@@ -24,7 +24,7 @@ _items = _items.where(
 )
 
 
-def begin(turn: Turn, name: str, parent: str | None) -> dict[str, Any]:
+def begin(turn: UnitOfWork, name: str, parent: str | None) -> dict[str, Any]:
     """Columns for the run. A server that does not trace still passes its caller's trace on."""
     if turn.spans is None:
         return {"traceparent": parent, "traced_from": None, "traced_at": None}
@@ -32,7 +32,7 @@ def begin(turn: Turn, name: str, parent: str | None) -> dict[str, Any]:
     return {"traceparent": own, "traced_from": parent, "traced_at": turn.now}
 
 
-def links(turn: Turn, run: Row, step: workflow.Step) -> bytes | None:
+def links(turn: UnitOfWork, run: Row, step: workflow.Step) -> bytes | None:
     """Properties for a step's jobs. A parent that fanned out stands for its items."""
     if run.traceparent is None or not (names := workflow.parents_of(step)):
         return None
@@ -41,5 +41,5 @@ def links(turn: Turn, run: Row, step: workflow.Step) -> bytes | None:
     gathered = [row.step for row in parents if row.worker is None]
     found = (*parents, *each(turn.connection, _items, gathered, run=run.id))
     spans = [r.traceparent for r in found if r.traceparent not in (None, run.traceparent)]
-    marks = Marks(links=",".join(map(traces.span_id, spans[: traces.MOST_LINKS])))
-    return pack_properties({"content_type": JSON, "headers": marks.headers()})
+    marks = JobHeaders(links=",".join(map(traces.span_id, spans[: traces.MOST_LINKS])))
+    return pack_properties({"content_type": JSON, "headers": marks.to_amqp()})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from broker_sched.engine import bulk as changing
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model.states import State
 from broker_sched.protocol.requests import Changed, ChangeDead, Filter
@@ -14,7 +14,7 @@ from broker_sched.store.queries.search import Condition
 
 class Change(NamedTuple):
     done: str
-    chunk: Callable[[Turn, Filter, State | None, int | None], changing.Progress]
+    chunk: Callable[[UnitOfWork, Filter, State | None, int | None], changing.Progress]
     guard: Condition
 
 
@@ -35,7 +35,7 @@ async def apply(
             continue
         before = None
         while True:
-            count, before = await context.turns.take(change.chunk, params, state, before)
+            count, before = await context.transactions.run(change.chunk, params, state, before)
             total += count
             if before is None:
                 break

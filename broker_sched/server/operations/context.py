@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.topology import Names
-from broker_sched.client.session import Session
-from broker_sched.client.submitting import Sealer
+from broker_sched.client.session import ClientSession
+from broker_sched.client.submitting import MessageBuilder
 from broker_sched.model.errors import RequestFailed
-from broker_sched.server.broker_session import Attachment
-from broker_sched.server.count_cache import Census
-from broker_sched.server.transactions import Turns
+from broker_sched.server.broker_session import BrokerSession
+from broker_sched.server.count_cache import CountCache
+from broker_sched.server.transactions import Transactions
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database
 
@@ -43,19 +43,19 @@ class Context:
     name: str
     names: Names
     database: Database
-    turns: Turns
+    transactions: Transactions
     waiters: Waiters
-    census: Census
+    counts: CountCache
     queues: list[str]
-    sealer: Sealer
-    session: Session
+    builder: MessageBuilder
+    session: ClientSession
     carry_out: Callable[[str, bytes], Awaitable[Any]]
-    attachment: Attachment | None = None
+    broker: BrokerSession | None = None
 
     async def caught_up(self) -> None:
-        if self.attachment is None:
+        if self.broker is None:
             raise Lost("the server is not connected")
-        await self.attachment.tracker.caught_up()
+        await self.broker.tracker.caught_up()
 
     async def catch_up(self) -> None:
         """Before an answer that rests on a job not being there."""
@@ -68,9 +68,9 @@ class Context:
 
     async def freshen(self, seconds: float = 0.1) -> None:
         """So that an answer covers what was just submitted, unless the tracker is far behind."""
-        if self.attachment is not None and self.attachment.tracker.lag < max(seconds, 1):
+        if self.broker is not None and self.broker.tracker.lag < max(seconds, 1):
             with contextlib.suppress(TimeoutError, Lost):
                 await asyncio.wait_for(self.caught_up(), seconds)
 
     async def depths(self, queues: Iterable[str]) -> dict[str, int]:
-        return await self.attachment.depths(queues) if self.attachment else {}
+        return await self.broker.depths(queues) if self.broker else {}

@@ -14,7 +14,7 @@ async def list_(context: Context, params: ListDead) -> Page:
 
 async def groups(context: Context, params: Nothing) -> DeadGroups:
     await context.freshen()
-    return DeadGroups(await context.census.dead_groups.get())
+    return DeadGroups(await context.counts.dead_groups.get())
 
 
 async def replay(context: Context, params: ChangeDead) -> Changed:

@@ -51,10 +51,10 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
         return await asyncio.wait_for(context.carry_out(op, codec.encode(params)), timeout)
 
     if len(params.jobs) > 100:
-        drafts = await asyncio.to_thread(each_of, params.jobs, context.sealer.draft)
+        drafts = await asyncio.to_thread(each_of, params.jobs, context.builder.draft)
     else:
-        drafts = each_of(params.jobs, context.sealer.draft)
-    envelopes = await context.sealer.seal_async(drafts, ask)
+        drafts = each_of(params.jobs, context.builder.draft)
+    envelopes = await context.builder.build_async(drafts, ask)
     with tracing.publishing_for(CALLER.get().headers, envelopes):
         await context.session.submit(envelopes)
     held = [job_id for job_id, message in envelopes if message.exchange == context.names.admit]
@@ -111,7 +111,7 @@ async def list_(context: Context, params: ListJobs) -> Page:
 
 async def cancel(context: Context, params: PickJob) -> Cancelled:
     await context.freshen(2)
-    answer = await context.turns.take(runs.cancel_job_or_fan_out, params)
+    answer = await context.transactions.run(runs.cancel_job_or_fan_out, params)
     log_change("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
     return answer
 
@@ -124,7 +124,7 @@ async def cancel_many(context: Context, params: ChangeJobs) -> Changed:
 
 async def retry(context: Context, params: PickJob) -> JobStatus:
     await context.catch_up()
-    job_id = await context.turns.take(changing.retry_job, params)
+    job_id = await context.transactions.run(changing.retry_job, params)
     log_change("retried job %r", job_id)
     return await get(context, GetJob(job_id))
 
@@ -144,6 +144,6 @@ async def resend(context: Context, params: ResendJobs) -> Changed:
 async def move(context: Context, params: MoveJob) -> JobStatus:
     if await context.database.read(reading.find, params) is None:
         await context.catch_up()
-    job_id = await context.turns.take(timing.move, params)
+    job_id = await context.transactions.run(timing.move, params)
     log_change("moved job %r", job_id)
     return await get(context, GetJob(job_id))

@@ -30,14 +30,14 @@ async def _set_paused(context: Context, params: PickByName, is_paused: bool) -> 
         name = read_queue_name(params.name)
     except ValueError as error:
         raise RequestFailed(str(error)) from None
-    await context.turns.take(cancelling.set_paused, name, is_paused)
+    await context.transactions.run(cancelling.set_paused, name, is_paused)
     log_change("%s queue %r", "paused" if is_paused else "resumed", name)
     return (await _statuses(context, name))[0]
 
 
 async def _statuses(context: Context, only: str | None) -> list[QueueStatus]:
     paused = await context.database.read(overview.paused_queues)
-    counts = await context.census.by_queue.get()
+    counts = await context.counts.by_queue.get()
     fleet = [w for w in (await workers.list_(context, Nothing())).workers if w.state == "live"]
     # Those that a publisher may have made up come last.
     known = [*context.queues, *(q for worker in fleet for q in worker.queues), *paused, *counts]

@@ -26,7 +26,7 @@ async def resend(context: Context, params: ResendJobs) -> Changed:
             if params.dry_run:
                 total += len(await context.database.read(resending.unmoved, ranks))
                 continue
-            while count := await context.turns.take(resending.resend_some, ranks):
+            while count := await context.transactions.run(resending.resend_some, ranks):
                 total += count
     if not params.dry_run:
         log_change("jobs resent: %d, matching %.500s", total, codec.encode(params).decode())

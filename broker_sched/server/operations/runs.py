@@ -15,7 +15,7 @@ from broker_sched.store.queries import run_status as overview
 async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:
     graph = await asyncio.to_thread(workflow.check, params)
     parent = traceparent_in(CALLER.get().headers)
-    run_id = await context.turns.take(runs.submit, params, graph, traceparent=parent)
+    run_id = await context.transactions.run(runs.submit, params, graph, traceparent=parent)
     return await context.database.read(overview.run_summary, run_id)
 
 
@@ -35,13 +35,13 @@ async def list_(context: Context, params: ListRuns) -> RunPage:
 
 async def cancel(context: Context, params: PickRun) -> Cancelled:
     await context.freshen(2)
-    answer = await context.turns.take(runs.cancel, params.id)
+    answer = await context.transactions.run(runs.cancel, params.id)
     log_change("cancel of run %r: %s", params.id, answer.outcome)
     return answer
 
 
 async def resume(context: Context, params: PickRun) -> RunSummary:
     await context.freshen(2)
-    await context.turns.take(runs.resume, params.id)
+    await context.transactions.run(runs.resume, params.id)
     log_change("resumed run %r", params.id)
     return await context.database.read(overview.run_summary, params.id)

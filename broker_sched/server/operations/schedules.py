@@ -20,12 +20,12 @@ from broker_sched.server.operations.context import Context, log_change
 
 
 async def put(context: Context, params: Schedule) -> ScheduleStatus:
-    await context.turns.take(schedules.put, [await asyncio.to_thread(check, params)])
+    await context.transactions.run(schedules.put, [await asyncio.to_thread(check, params)])
     return await _done(context, "saved", params.name)
 
 
 async def edit(context: Context, params: EditSchedule) -> ScheduleStatus:
-    await context.turns.take(schedules.edit, params)
+    await context.transactions.run(schedules.edit, params)
     return await _done(context, "edited", params.name)
 
 
@@ -38,29 +38,29 @@ async def list_(context: Context, params: ListSchedules) -> SchedulePage:
 
 
 async def pause(context: Context, params: PickByName) -> ScheduleStatus:
-    await context.turns.take(schedules.set_paused, params.name, True)
+    await context.transactions.run(schedules.set_paused, params.name, True)
     return await _done(context, "paused", params.name)
 
 
 async def resume(context: Context, params: PickByName) -> ScheduleStatus:
-    await context.turns.take(schedules.set_paused, params.name, False)
+    await context.transactions.run(schedules.set_paused, params.name, False)
     return await _done(context, "resumed", params.name)
 
 
 async def trigger(context: Context, params: PickByName) -> Ticked:
-    ids = await context.turns.take(schedules.trigger, params.name)
+    ids = await context.transactions.run(schedules.trigger, params.name)
     log_change("triggered schedule %r", params.name)
     return Ticked(ids)
 
 
 async def backfill(context: Context, params: Backfill) -> Ticked:
-    ids = await context.turns.take(schedules.backfill, params)
+    ids = await context.transactions.run(schedules.backfill, params)
     log_change("backfilled schedule %r; new ticks: %d", params.name, len(ids))
     return Ticked(ids)
 
 
 async def remove(context: Context, params: PickByName) -> Changed:
-    await context.turns.take(schedules.remove, params.name)
+    await context.transactions.run(schedules.remove, params.name)
     log_change("removed schedule %r", params.name)
     return Changed(1)
 
@@ -69,7 +69,7 @@ async def sync(context: Context, params: SyncSchedules) -> Synced:
     if len({schedule.name for schedule in params.schedules}) < len(params.schedules):
         raise RequestFailed("two schedules have the same name")
     checked = await asyncio.to_thread(lambda: [check(schedule) for schedule in params.schedules])
-    return await context.turns.take(schedules.sync, params.app, checked)
+    return await context.transactions.run(schedules.sync, params.app, checked)
 
 
 async def _done(context: Context, verb: str, name: str) -> ScheduleStatus:

@@ -19,14 +19,14 @@ async def get(context: Context, params: Nothing) -> ServerStatus:
         namespace=names.namespace,
         database=context.database.place,
         time=moment(time.time()),
-        is_connected=context.attachment is not None,
+        is_connected=context.broker is not None,
         tracker_backlog=depths.get(names.tracker),
-        tracker_lag=round(context.attachment.tracker.lag, 3) if context.attachment else 0,
+        tracker_lag=round(context.broker.tracker.lag, 3) if context.broker else 0,
         set_aside=depths.get(names.aside),
     )
 
 
 async def stats(context: Context, params: GetStats) -> Stats:
     await context.freshen()
-    counts = await context.census.by_state.get()
+    counts = await context.counts.by_state.get()
     return await context.database.read(tallies.stats, params, time.time(), counts)

@@ -10,7 +10,7 @@ from broker_sched.store.queries import workers
 
 
 async def list_(context: Context, params: Nothing) -> Workers:
-    if context.attachment is not None:
+    if context.broker is not None:
         with contextlib.suppress(TimeoutError, Lost):
-            await asyncio.wait_for(context.attachment.roster.feed.settled(), 0.1)
+            await asyncio.wait_for(context.broker.roster.feed.settled(), 0.1)
     return Workers(await context.database.read(workers.listed))

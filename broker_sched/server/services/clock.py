@@ -5,11 +5,11 @@ import logging
 import math
 import time
 
-from broker_sched.engine import timers as timing
+from broker_sched.engine import timers
 from broker_sched.loops import wait_for
 from broker_sched.server.patience import patiently
 from broker_sched.server.services.relay import Relay
-from broker_sched.server.transactions import Turns
+from broker_sched.server.transactions import Transactions
 from broker_sched.store.database import Database
 
 log = logging.getLogger("broker_sched.server")
@@ -29,11 +29,11 @@ class Clock:
             self._due_at = moment
             self._moved.set()
 
-    async def run(self, database: Database, turns: Turns, relay: Relay) -> None:
+    async def run(self, database: Database, transactions: Transactions, relay: Relay) -> None:
         started_at = time.time()
         while True:
             self._due_at = math.inf
-            self.expect(await patiently(lambda: database.read(timing.next_due)))
+            self.expect(await patiently(lambda: database.read(timers.next_due)))
             self._moved.clear()
             look_again = time.monotonic() + _LONGEST_SLEEP
             while (wait := min(self._due_at - time.time(), look_again - time.monotonic())) > 0:
@@ -43,12 +43,12 @@ class Clock:
                 # While the broker cannot take more, jobs stay where they can be cancelled exactly.
                 await wait_for(relay.has_room, 5)
                 missed_before = max(started_at - 1, time.time() - _MISSED_AFTER)
-                await _do_due(turns, missed_before)
+                await _do_due(transactions, missed_before)
 
 
-async def _do_due(turns: Turns, missed_before: float) -> None:
+async def _do_due(transactions: Transactions, missed_before: float) -> None:
     try:
-        await patiently(lambda: turns.take(timing.do_due, missed_before))
+        await patiently(lambda: transactions.run(timers.do_due, missed_before))
     except Exception:  # The tracker and the requests go on, so that an operator can step in.
         log.exception("the clock failed; trying again")
         await asyncio.sleep(_LONGEST_SLEEP)

@@ -10,7 +10,7 @@ import msgspec
 from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.topology import Names
-from broker_sched.loops import Chores, wait_for
+from broker_sched.loops import BackgroundTasks, wait_for
 from broker_sched.model import codec
 from broker_sched.protocol.message import Message
 from broker_sched.store.sql import chunks
@@ -43,7 +43,7 @@ class Peers:
         self._publisher = publisher
         self._on_ended = on_ended
         self._caught_up_here = caught_up_here
-        self._chores = Chores()
+        self._chores = BackgroundTasks()
         self._questions: dict[str, tuple[set[str], asyncio.Event]] = {}
 
     async def run(self) -> None:

@@ -11,11 +11,10 @@ from broker_sched.engine.cancel import repeat_notices
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.protocol.notices import KEPT_SECONDS
 from broker_sched.server.patience import patiently
-from broker_sched.server.transactions import Turns
+from broker_sched.server.transactions import Transactions
 from broker_sched.settings import Settings
 from broker_sched.store.database import Database
-from broker_sched.store.queries import stats as tallies
-from broker_sched.store.queries import workers
+from broker_sched.store.queries import stats, workers
 
 
 async def remove_old_jobs(database: Database, settings: Settings) -> None:
@@ -32,11 +31,11 @@ async def remove_old_jobs(database: Database, settings: Settings) -> None:
 
 
 def _remove_old_figures(connection: sa.Connection) -> None:
-    tallies.remove_before(connection, time.time() - tallies.KEPT_SECONDS)
+    stats.remove_before(connection, time.time() - stats.KEPT_SECONDS)
     workers.remove_before(connection, time.time() - workers.KEPT_SECONDS)
 
 
-async def keep_notices(turns: Turns) -> None:
+async def keep_notices(transactions: Transactions) -> None:
     while True:
-        await patiently(lambda: turns.take(repeat_notices))
+        await patiently(lambda: transactions.run(repeat_notices))
         await asyncio.sleep(KEPT_SECONDS / 4)

@@ -8,7 +8,7 @@ import pika
 
 from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.publisher import Publisher
-from broker_sched.loops import Chores
+from broker_sched.loops import BackgroundTasks
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob, RequestFailed
 from broker_sched.protocol.message import reply
@@ -28,7 +28,7 @@ class Control:
         self._channel = channel
         self._context = context
         self._publisher = publisher
-        self._open = Chores()
+        self._open = BackgroundTasks()
 
     async def run(self, queue: str) -> None:
         try:

@@ -11,7 +11,7 @@ from broker_sched.amqp.anchor import is_anchor
 from broker_sched.amqp.forwarding import forwarded, pack_properties
 from broker_sched.amqp.topology import Names
 from broker_sched.engine.record import Copy, DeadLetter, Record, Report
-from broker_sched.engine.release import Held, held
+from broker_sched.engine.release import PendingJob, held
 from broker_sched.model import codec, limits
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import identify, new_id, read_job
@@ -19,7 +19,7 @@ from broker_sched.model.outcome import Error, clip, failure
 from broker_sched.model.priority import from_property
 from broker_sched.model.states import Reason, State
 from broker_sched.protocol.events import Event, Events, phase_of_restart, reply_body
-from broker_sched.protocol.headers import read_marks, submitted_at
+from broker_sched.protocol.headers import read_job_headers, submitted_at
 from broker_sched.protocol.message import reply
 from broker_sched.protocol.trace_context import traceparent_in
 from broker_sched.server.batch_consumer import Arrival
@@ -51,9 +51,9 @@ def time_of(record: Record) -> float | None:
     return record.submitted_at if type(record) is Copy else None
 
 
-def _admission(arrival: Arrival, job_id: str) -> Held:
+def _admission(arrival: Arrival, job_id: str) -> PendingJob:
     properties, job = arrival.properties, read_job(arrival.body, LARGEST_SIZE)
-    marks, headers = read_marks(properties.headers), properties.headers or {}
+    marks, headers = read_job_headers(properties.headers), properties.headers or {}
     needs = headers.get(limits.HEADER)
     row = held(
         *(job, job_id, submitted_at(headers, properties.timestamp, time.time())),
@@ -64,8 +64,8 @@ def _admission(arrival: Arrival, job_id: str) -> Held:
         phase=phase_of_restart(marks.restarts + 1),
         run_id=marks.run or None,
         tick=marks.tick_ms / 1000 or None,
-        needs=codec.encode(found) if needs and (found := limits.read_needs(needs)) else None,
-        properties=pack_properties(forwarded(properties, marks.headers())),
+        needs=codec.encode(found) if needs and (found := limits.read_permits(needs)) else None,
+        properties=pack_properties(forwarded(properties, marks.to_amqp())),
         body=arrival.body,
         traceparent=traceparent_in(headers),
     )
@@ -102,7 +102,7 @@ def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
         return []
     job_id, task, waits = identify(arrival.body, properties.message_id)
     copy = _copy(arrival, job_id or new_id(), task)
-    marks = read_marks(properties.headers)
+    marks = read_job_headers(properties.headers)
     reason, error = _cause(arrival, copy.queue, names)
     if waits and not marks.admitted and error is not None:
         # No worker could pass it on, and by its time there may be a queue.

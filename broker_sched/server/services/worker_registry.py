@@ -8,16 +8,16 @@ import time
 from broker_sched.amqp.connection import Channel
 from broker_sched.loops import first_of
 from broker_sched.protocol.fleet import LOST_AFTER
-from broker_sched.server.batch_consumer import Arrival, Feed
+from broker_sched.server.batch_consumer import Arrival, BatchConsumer
 from broker_sched.store.database import BadData, Database, StoreUnavailable
 from broker_sched.store.queries import workers
 
 log = logging.getLogger("broker_sched.server")
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, channel: Channel, queue: str, database: Database) -> None:
-        self.feed = Feed(channel, queue)
+        self.feed = BatchConsumer(channel, queue)
         self._database = database
         self._deaf_at = time.monotonic()
         """Workers are not blamed for a silence that is the broker's or the database's."""

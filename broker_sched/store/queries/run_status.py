@@ -17,7 +17,7 @@ from broker_sched.protocol.notices import QUEUE
 from broker_sched.protocol.requests import GetRun, ListRuns, RunPage
 from broker_sched.protocol.trace_context import trace_id
 from broker_sched.settings import MIB
-from broker_sched.store.queries import job_status as reading
+from broker_sched.store.queries import job_status
 from broker_sched.store.schema import jobs, notices, runs, steps
 from broker_sched.store.sql import Row, among, each
 
@@ -108,7 +108,7 @@ def _step(step: Row, its_id: str, job: Row | None, items: dict[str, int] | None)
     place["after"] = codec.decode(step.parents)
     if job is None:  # Its dead letter was purged.
         return StepStatus(**place, task=None, state=State.FAILED)
-    error = job.error and reading.read_error(job.error)
+    error = job.error and job_status.read_error(job.error)
     if error:
         error.traceback = None
     result = job.result and codec.decode(job.result)

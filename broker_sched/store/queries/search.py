@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from broker_sched.model.states import State
 from broker_sched.protocol.requests import Filter, ListDead, Page
-from broker_sched.store.queries import job_status as reading
+from broker_sched.store.queries import job_status
 from broker_sched.store.schema import jobs
 
 MOST_SCANNED = 20_000
@@ -31,7 +31,7 @@ class Found(NamedTuple):
 def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Page:
     before = None if wanted.cursor is None else int(wanted.cursor)
     seqs, before = search(connection, wanted, state, before, wanted.limit)
-    return Page(reading.summaries(connection, seqs), None if before is None else str(before))
+    return Page(job_status.summaries(connection, seqs), None if before is None else str(before))
 
 
 def search(

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from broker_sched.engine.unit_of_work import Turn
+from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
 from broker_sched.protocol.fleet import Point, Stats
@@ -26,11 +26,11 @@ _add = Bulk(
 )
 
 
-def add(turn: Turn) -> None:
+def add(work: UnitOfWork) -> None:
     sums: dict[tuple[int, str], list[float]] = {}
-    for event in (*turn.attempts, *turn.ended_here):
+    for event in (*work.attempts, *work.ended_here):
         if (place := _PLACES.get(event.state)) is not None and (ended := event.finished_at):
-            key = int(min(ended, turn.now)) // _STEP * _STEP, event.queue
+            key = int(min(ended, work.now)) // _STEP * _STEP, event.queue
             row = sums.get(key) or sums.setdefault(key, [0] * len(_SUMMED))
             row[place] += 1
             if event.started_at is not None:
@@ -39,7 +39,7 @@ def add(turn: Turn) -> None:
             if event.waited is not None:
                 row[5] += 1
                 row[6] += event.waited
-    _add.run(turn.connection, [(*key, *row) for key, row in sums.items()])
+    _add.run(work.connection, [(*key, *row) for key, row in sums.items()])
 
 
 def remove_before(connection: sa.Connection, when: float) -> None:

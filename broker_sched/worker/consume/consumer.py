@@ -19,7 +19,7 @@ from broker_sched.amqp.anchor import anchor, is_anchor
 from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.framing import Writer
 from broker_sched.amqp.topology import Names
-from broker_sched.worker.consume.prefetch import MOST_EXTRA, SLOW, Pace
+from broker_sched.worker.consume.prefetch import MOST_EXTRA, SLOW, PrefetchPolicy
 from broker_sched.worker.delivery import Delivery
 from broker_sched.worker.execute.slots import Slots
 
@@ -35,7 +35,7 @@ class Intake:
         queues: list[str],
         names: Names,
         slots: Slots,
-        pace: Pace,
+        pace: PrefetchPolicy,
         admit: Callable[[Delivery, bool], None],
         hand_back: Callable[[Delivery], None],
         tell_runs_alone: Callable[[Delivery], Awaitable[None]],

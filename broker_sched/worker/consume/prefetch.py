@@ -15,7 +15,7 @@ MOST_EXTRA = 512
 _MOST_BYTES = 16 * MIB
 
 
-class Pace:
+class PrefetchPolicy:
     def __init__(self) -> None:
         self._duration: float | None = None
         self._size = 1.0

@@ -8,15 +8,15 @@ from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
 from broker_sched.hooks.subjects import job_event
 from broker_sched.model.outcome import Outcome
-from broker_sched.protocol import trace_context as traces
-from broker_sched.worker import settle as consequences
+from broker_sched.protocol import trace_context
+from broker_sched.worker import settle
 from broker_sched.worker.delivery import Delivery
 
 if TYPE_CHECKING:
     from broker_sched.builtin.tracing.spans import Spans
 
 
-class Escort:
+class Instrumentation:
     """Its methods run where the job does, never on the connection's loop."""
 
     def __init__(self, plugins: Plugins, observers: Observers, spans: "Spans | None") -> None:
@@ -31,7 +31,7 @@ class Escort:
         if self._spans is not None:
             self._begin_span(self._spans, delivery, execution)
         if self._observers.watch("on_start"):
-            event = job_event(consequences.running(delivery), execution.job.meta)
+            event = job_event(settle.running(delivery), execution.job.meta)
             self._observers.tell("on_start", event)
 
     def end(self, delivery: Delivery, outcome: Outcome) -> None:
@@ -46,6 +46,11 @@ class Escort:
         delivery.span, execution._trace = spans.attempt(
             headers, marks.links, delivery.queue, delivery.id, delivery.task_name, labels
         )
-        delivery.traceparent = execution._trace[traces.HEADER]
-        if traces.traceparent_in(headers) is None:  # Later attempts join the trace of this one.
-            delivery.properties.headers = {**(headers or {}), traces.HEADER: delivery.traceparent}
+        delivery.traceparent = execution._trace[trace_context.HEADER]
+        if (
+            trace_context.traceparent_in(headers) is None
+        ):  # Later attempts join the trace of this one.
+            delivery.properties.headers = {
+                **(headers or {}),
+                trace_context.HEADER: delivery.traceparent,
+            }

@@ -25,7 +25,7 @@ from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
 from broker_sched.tasks.execution import run_async
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker.delivery import Delivery
-from broker_sched.worker.execute.instrumentation import Escort
+from broker_sched.worker.execute.instrumentation import Instrumentation
 from broker_sched.worker.execute.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,11 @@ class Runner(Protocol):
 
 class _ThreadRunner:
     def __init__(
-        self, executor: ThreadExecutor, slots: Slots, max_result_size: int, escort: Escort | None
+        self,
+        executor: ThreadExecutor,
+        slots: Slots,
+        max_result_size: int,
+        escort: Instrumentation | None,
     ) -> None:
         self._executor = executor
         self._escort = escort
@@ -78,7 +82,7 @@ class _LoopRunner:
         thread: LoopThread,
         slots: Slots,
         max_result_size: int,
-        escort: Escort | None,
+        escort: Instrumentation | None,
         *,
         in_child: bool,
     ) -> None:
@@ -151,7 +155,9 @@ class Runners:
         await asyncio.to_thread(self._registry.run_start_hooks, self._tasks.run)
         self._hooks_ran = True
         # After the app's hooks, which may set up tracing themselves.
-        escort = Escort(self._plugins, self.observers, tracing.spans("broker-sched-worker"))
+        escort = Instrumentation(
+            self._plugins, self.observers, tracing.spans("broker-sched-worker")
+        )
         common = (
             self._slots,
             self._worker._settings.max_result_size,
