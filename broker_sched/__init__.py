@@ -81,10 +81,10 @@ __all__ = [
 # Imported on first use, so that `--help` is quick and a worker never loads aio-pika.
 _HOMES = {
     "App": "app",
-    "AsyncClient": "client.asynchronous",
+    "AsyncClient": "client.aio",
     "AsyncJobHandle": "client.handles",
     "AsyncRunHandle": "client.runs",
-    "Client": "client.blocking",
+    "Client": "client.sync",
     "CurrentJob": "tasks.context",
     "Job": "model.job",
     "JobHandle": "client.handles",
@@ -92,7 +92,7 @@ _HOMES = {
     "Limit": "model.limits",
     "RunHandle": "client.runs",
     "RunStatus": "model.status",
-    "Stats": "model.fleet",
+    "Stats": "protocol.fleet",
     "Step": "workflow",
     "Task": "task",
     "Workflow": "workflow",

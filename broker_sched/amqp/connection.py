@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Self
 
 import pika
 import pika.channel
@@ -186,6 +186,37 @@ class Channel:
         self._calls.add(answer)
         answer.add_done_callback(self._calls.discard)
         return answer
+
+
+Prepare = Callable[[Connection], Awaitable[None]]
+
+
+class ChannelSession:
+    def __init__(self, connection: Connection, channel: Channel) -> None:
+        self.connection = connection
+        self.channel = channel
+
+    @classmethod
+    async def open(cls, url: str, name: str, prepare: Prepare) -> Self:
+        connection = await Connection.open(url, name)
+        try:
+            await prepare(connection)
+            self = cls(connection, await connection.channel())
+            await self._start()
+        except BaseException:
+            connection.abort()
+            raise
+        return self
+
+    @property
+    def is_open(self) -> bool:
+        return self.channel.is_open
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+    async def _start(self) -> None:
+        """For subclasses."""
 
 
 def settle(future: asyncio.Future[Any], value: object) -> None:

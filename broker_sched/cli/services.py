@@ -99,9 +99,8 @@ def setup(app: str | None, queues: list[str]) -> None:
     """
     import asyncio
 
-    from broker_sched.amqp.connection import Connection
+    from broker_sched.amqp.connection import ChannelSession, Connection
     from broker_sched.amqp.reconnector import Reconnector
-    from broker_sched.amqp.sessions import ChannelSession
 
     loaded = options.configured(app)
     settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})

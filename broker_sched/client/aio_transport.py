@@ -13,7 +13,7 @@ from yarl import URL
 from broker_sched.amqp import faults, tls
 from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
 from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.sessions import Batch
+from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
 from broker_sched.client.envelopes import DIRECT_REPLY
 from broker_sched.client.transport import Answers

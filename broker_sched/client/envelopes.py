@@ -31,7 +31,7 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.status import JobStatus
 from broker_sched.model.times import read_duration
 from broker_sched.model.workflow import LARGEST_WORKFLOW
-from broker_sched.protocol.headers import SUBMITTED
+from broker_sched.protocol.headers import LIMITS, SUBMITTED
 from broker_sched.protocol.message import JSON, Message, persistent
 from broker_sched.protocol.requests import OPERATIONS, Request, Response
 from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter
@@ -85,7 +85,7 @@ def seal(job: Job, names: Names, max_size: int, needs: Sequence[limits.Permit] =
     codec.check_limits(body, "job", max_size)
     headers: dict[str, Any] = {SUBMITTED: time.time_ns() // 1_000_000}
     if needs:
-        headers[limits.HEADER] = codec.encode(needs).decode()
+        headers[LIMITS] = codec.encode(needs).decode()
     exchange = names.admit if needs or needs_admission(job) else names.jobs
     priority = job.priority or int(Priority.MEDIUM)
     message = persistent(

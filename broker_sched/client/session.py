@@ -8,8 +8,8 @@ from typing import Any
 
 from broker_sched.amqp import faults, topology
 from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.reconnector import Reconnector
-from broker_sched.amqp.sessions import Batch
 from broker_sched.amqp.topology import Names
 from broker_sched.client.envelopes import Envelope, in_seconds, read_response, request_message
 from broker_sched.client.transport import Transport

@@ -7,8 +7,8 @@ from typing import Protocol
 from broker_sched.amqp.connection import Channel, Connection, settle
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.framing import Writer
+from broker_sched.amqp.publisher import Batch, PublishingSession
 from broker_sched.amqp.reconnector import Closable
-from broker_sched.amqp.sessions import Batch, PublishingSession
 from broker_sched.amqp.topology import Declaration
 from broker_sched.client.envelopes import DIRECT_REPLY
 from broker_sched.protocol.message import Message

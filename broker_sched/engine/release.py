@@ -16,9 +16,8 @@ from broker_sched.model.outcome import Error, failure
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason, State
 from broker_sched.model.times import epoch
-from broker_sched.protocol import trace_context as traces
 from broker_sched.protocol.events import PHASE_ENDED, Event, phase_of_restart, reply_body
-from broker_sched.protocol.headers import JobHeaders, read_job_headers
+from broker_sched.protocol.headers import TRACEPARENT, JobHeaders, read_job_headers
 from broker_sched.protocol.message import Message, persistent, reply
 from broker_sched.store.schema import jobs
 from broker_sched.store.sql import Bulk, Row, among, chunks, each
@@ -207,7 +206,7 @@ def _message(turn: UnitOfWork, row: PendingJob, granted: bool) -> Message:
         marks = replace(marks, suspect=earlier.suspect, links=earlier.links)
         message.properties = forwarded(kept, marks.to_amqp())
     if row.traceparent is not None:
-        message.properties["headers"].setdefault(traces.HEADER, row.traceparent)
+        message.properties["headers"].setdefault(TRACEPARENT, row.traceparent)
     if identify(body, message.properties.get("message_id"))[0] != row.id:
         message.properties["message_id"] = row.id
     message.properties["priority"] = row.priority

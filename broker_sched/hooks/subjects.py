@@ -12,8 +12,8 @@ from broker_sched.model.masking import masked
 from broker_sched.model.outcome import Error
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
-from broker_sched.protocol import trace_context
 from broker_sched.protocol.events import Event
+from broker_sched.protocol.headers import trace_id
 from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 
@@ -98,5 +98,5 @@ def job_event(event: Event, meta: dict[str, Any] | None) -> JobEvent:
         result=codec.decode(event.result) if event.result else None,
         reason=event.reason,
         error=error and masked(error),
-        trace_id=trace_context.trace_id(event.traceparent),
+        trace_id=trace_id(event.traceparent),
     )

@@ -10,7 +10,6 @@ from msgspec import Meta
 
 from broker_sched.model.errors import ConfigError
 
-HEADER = "sched-limits"
 MOST_PERMITS = 100_000
 
 _RATE = re.compile(

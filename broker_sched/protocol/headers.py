@@ -1,5 +1,9 @@
-"""Delivery state: the counters that travel with a job in its headers."""
+"""The AMQP headers of a job: our counters, and the W3C trace context.
 
+The trace context is stored and passed on even where tracing is off.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +11,14 @@ import msgspec
 
 PREFIX = "sched-"
 SUBMITTED = "sched-submitted-ms"
+LIMITS = "sched-limits"
+TRACEPARENT = "traceparent"
 LARGEST_COUNT = 2**30
+MOST_LINKS = 128
+
+_VALID_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+)
 
 
 class JobHeaders(msgspec.Struct, frozen=True, gc=False):
@@ -66,3 +77,23 @@ def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: 
     if timestamp is not None and 1e9 < timestamp < now - 1:
         return timestamp + 1.0  # It is rounded down, and a delay must not end early.
     return now
+
+
+def traceparent_in(headers: Mapping[Any, Any] | None) -> str | None:
+    if not headers or (value := headers.get(TRACEPARENT)) is None:
+        return None
+    match = _VALID_TRACEPARENT.match(as_text(value).strip().lower())
+    return match and match[0]
+
+
+def as_text(header: object) -> str:
+    """Some AMQP clients send every header as bytes."""
+    return header.decode(errors="replace") if isinstance(header, bytes) else str(header)
+
+
+def trace_id(traceparent: str | None) -> str | None:
+    return traceparent and traceparent[3:35]
+
+
+def span_id(traceparent: str) -> str:
+    return traceparent[36:52]

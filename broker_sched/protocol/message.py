@@ -6,6 +6,7 @@ import msgspec
 
 JSON = "application/json"
 PERSISTENT = 2
+_ANCHOR_TYPE = "sched-anchor"
 
 
 class Message(msgspec.Struct, gc=False):
@@ -28,3 +29,17 @@ def reply(reply_to: str | bytes, correlation_id: str | bytes | None, body: bytes
     message = persistent("", reply_to, body, correlation_id=correlation_id)
     message.best_effort = True
     return message
+
+
+def anchor(exchange: str, queue: str) -> Message:
+    """An empty message that keeps a quorum queue from forgetting the channel that publishes it.
+
+    When a node dies, RabbitMQ 3.13 and 4.2 take back only what a channel's active consumers hold.
+    What a cancelled consumer holds comes back when the node does, and only if the queue still
+    watches that channel, as a consumer or as a publisher. Any worker discards an anchor.
+    """
+    return Message(exchange, queue, b"", {"type": _ANCHOR_TYPE}, best_effort=True)
+
+
+def is_anchor(message_type: str | bytes | None, body: bytes) -> bool:
+    return not body and message_type == _ANCHOR_TYPE

@@ -7,11 +7,10 @@ import os
 import socket
 
 from broker_sched.amqp import faults
-from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.connection import ChannelSession, Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.reconnector import Reconnector
-from broker_sched.amqp.sessions import ChannelSession
 from broker_sched.amqp.topology import Names
 from broker_sched.client.session import ClientSession
 from broker_sched.client.submitting import MessageBuilder

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from broker_sched.amqp import ladder
 from broker_sched.amqp.forwarding import forwarded
 from broker_sched.amqp.topology import Names
-from broker_sched.model import codec, limits
+from broker_sched.model import codec
 from broker_sched.model.limits import Permit
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.retry import backoff
 from broker_sched.model.states import RETRIED_REASONS, Reason, State
 from broker_sched.protocol.events import Event, reply_body
-from broker_sched.protocol.headers import JobHeaders
+from broker_sched.protocol.headers import LIMITS, JobHeaders
 from broker_sched.protocol.message import Message, reply
 from broker_sched.worker.consume.isolation import ISOLATED
 from broker_sched.worker.delivery import CANCELLED, Delivery
@@ -64,7 +64,7 @@ class Rules:
         """To the tracker, which sends it back when it may run."""
         headers = delivery.marks.to_amqp()
         if needs:
-            headers[limits.HEADER] = codec.encode(needs).decode()
+            headers[LIMITS] = codec.encode(needs).decode()
         message = _carry_on(delivery, self._names.admit, headers)
         if delivery.task and delivery.properties.priority is None:
             message.properties["priority"] = delivery.task.priority

@@ -10,11 +10,10 @@ import time
 from collections.abc import Sequence
 
 from broker_sched.amqp import faults
-from broker_sched.amqp.connection import Connection
+from broker_sched.amqp.connection import ChannelSession, Connection
 from broker_sched.amqp.faults import Lost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.reconnector import Reconnector
-from broker_sched.amqp.sessions import ChannelSession
 from broker_sched.amqp.topology import Names
 from broker_sched.hooks import WorkerInfo
 from broker_sched.loops import BackgroundTasks, first_of, wait_for

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import click
 
-from broker_sched.amqp import anchor, ladder, topology
+from broker_sched.amqp import ladder, topology
 from broker_sched.cli.main import main
 from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
-from broker_sched.model import limits
 from broker_sched.model.states import Reason
-from broker_sched.protocol.headers import SUBMITTED, JobHeaders
+from broker_sched.protocol.headers import LIMITS, SUBMITTED, JobHeaders
+from broker_sched.protocol.message import anchor
 from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.settings import Settings
 from broker_sched.testing import fixtures
@@ -48,8 +48,8 @@ def lines():
     yield from (
         f"header {name}" for name in JobHeaders(*[9] * len(JobHeaders.__struct_fields__)).to_amqp()
     )
-    yield from (f"header {name}" for name in (SUBMITTED, limits.HEADER))
-    yield f"message {anchor.anchor('', '').properties}"
+    yield from (f"header {name}" for name in (SUBMITTED, LIMITS))
+    yield f"message {anchor('', '').properties}"
     yield from (f"fixture {name}" for name in dir(fixtures) if name.startswith("sched_"))
     metrics = inspect.getsource(health)
     yield from (f"metric {name}" for name in re.findall(r'"(broker_sched_\w+)"', metrics))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from broker_sched.protocol import trace_context
+from broker_sched.protocol.headers import TRACEPARENT, traceparent_in
 from broker_sched.protocol.message import Message
 
 if TYPE_CHECKING:
@@ -45,9 +45,9 @@ def publishing_for(
         with found.continuing(caller), found.publishing(envelopes):
             yield
         return
-    if parent := trace_context.traceparent_in(caller):
+    if parent := traceparent_in(caller):
         for _, message in envelopes:
-            message.properties["headers"][trace_context.HEADER] = parent
+            message.properties["headers"][TRACEPARENT] = parent
     yield
 
 

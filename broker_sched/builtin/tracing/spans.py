@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from broker_sched.model.job import identify
 from broker_sched.model.masking import masked
 from broker_sched.model.outcome import Error
-from broker_sched.protocol import trace_context
+from broker_sched.protocol.headers import TRACEPARENT, as_text, traceparent_in
 from broker_sched.protocol.message import Message
 
 Attributes = dict[str, Any]
@@ -188,21 +188,19 @@ def traceparent(span: Span) -> str:
 
 def _context(headers: Mapping[Any, Any] | None) -> Context:
     """`traceparent` counts whichever propagators are set, since servers send nothing else."""
-    carrier = {
-        k: trace_context.as_text(v) for k, v in (headers or {}).items() if type(v) in (str, bytes)
-    }
-    if own := trace_context.traceparent_in(headers):
-        carrier[trace_context.HEADER] = own
+    carrier = {k: as_text(v) for k, v in (headers or {}).items() if type(v) in (str, bytes)}
+    if own := traceparent_in(headers):
+        carrier[TRACEPARENT] = own
     return _W3C.extract(carrier, propagate.extract(carrier, Context()))
 
 
 def _stored(parent: str | None) -> Context:
-    return _context({trace_context.HEADER: parent})
+    return _context({TRACEPARENT: parent})
 
 
 def _inject(headers: dict[str, Any], span: Span, parent: Context | None) -> dict[str, Any]:
     propagate.inject(headers, trace.set_span_in_context(span, parent))
-    headers[trace_context.HEADER] = traceparent(span)
+    headers[TRACEPARENT] = traceparent(span)
     return headers
 
 

@@ -8,14 +8,13 @@ from broker_sched.amqp.forwarding import pack_properties
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import workflow
 from broker_sched.model.states import State
-from broker_sched.protocol import trace_context as traces
-from broker_sched.protocol.headers import JobHeaders
+from broker_sched.protocol.headers import MOST_LINKS, JobHeaders, span_id
 from broker_sched.protocol.message import JSON
 from broker_sched.store.schema import jobs
 from broker_sched.store.sql import Row, among, each
 
 _parents = sa.select(jobs.c.step, jobs.c.traceparent, jobs.c.worker).where(among(jobs.c.id))
-_items = sa.select(jobs.c.traceparent).limit(traces.MOST_LINKS)
+_items = sa.select(jobs.c.traceparent).limit(MOST_LINKS)
 _items = _items.where(
     jobs.c.run_id == sa.bindparam("run"),
     jobs.c.state.in_([str(State.SUCCEEDED), str(State.FAILED)]),
@@ -36,10 +35,10 @@ def links(turn: UnitOfWork, run: Row, step: workflow.Step) -> bytes | None:
     """Properties for a step's jobs. A parent that fanned out stands for its items."""
     if run.traceparent is None or not (names := workflow.parents_of(step)):
         return None
-    ids = [workflow.job_id(run.id, name) for name in names[: traces.MOST_LINKS]]
+    ids = [workflow.job_id(run.id, name) for name in names[:MOST_LINKS]]
     parents = each(turn.connection, _parents, ids)
     gathered = [row.step for row in parents if row.worker is None]
     found = (*parents, *each(turn.connection, _items, gathered, run=run.id))
     spans = [r.traceparent for r in found if r.traceparent not in (None, run.traceparent)]
-    marks = JobHeaders(links=",".join(map(traces.span_id, spans[: traces.MOST_LINKS])))
+    marks = JobHeaders(links=",".join(map(span_id, spans[:MOST_LINKS])))
     return pack_properties({"content_type": JSON, "headers": marks.to_amqp()})

@@ -6,8 +6,8 @@ import contextlib
 from broker_sched.engine.workflows import runs
 from broker_sched.model import workflow
 from broker_sched.model.status import RunStatus, RunSummary
+from broker_sched.protocol.headers import traceparent_in
 from broker_sched.protocol.requests import Cancelled, GetRun, ListRuns, PickRun, RunPage
-from broker_sched.protocol.trace_context import traceparent_in
 from broker_sched.server.operations.context import CALLER, Context, log_change
 from broker_sched.store.queries import run_status as overview
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from broker_sched.amqp.anchor import is_anchor
 from broker_sched.amqp.forwarding import forwarded, pack_properties
 from broker_sched.amqp.topology import Names
 from broker_sched.engine.record import Copy, DeadLetter, Record, Report
@@ -19,9 +18,8 @@ from broker_sched.model.outcome import Error, clip, failure
 from broker_sched.model.priority import from_property
 from broker_sched.model.states import Reason, State
 from broker_sched.protocol.events import Event, Events, phase_of_restart, reply_body
-from broker_sched.protocol.headers import read_job_headers, submitted_at
-from broker_sched.protocol.message import reply
-from broker_sched.protocol.trace_context import traceparent_in
+from broker_sched.protocol.headers import LIMITS, read_job_headers, submitted_at, traceparent_in
+from broker_sched.protocol.message import is_anchor, reply
 from broker_sched.server.batch_consumer import Arrival
 from broker_sched.settings import LARGEST_SIZE
 
@@ -54,7 +52,7 @@ def time_of(record: Record) -> float | None:
 def _admission(arrival: Arrival, job_id: str) -> PendingJob:
     properties, job = arrival.properties, read_job(arrival.body, LARGEST_SIZE)
     marks, headers = read_job_headers(properties.headers), properties.headers or {}
-    needs = headers.get(limits.HEADER)
+    needs = headers.get(LIMITS)
     row = held(
         *(job, job_id, submitted_at(headers, properties.timestamp, time.time())),
         queue=_text(arrival.routing_key),
@@ -98,7 +96,7 @@ def _events(arrival: Arrival) -> list[Record]:
 
 
 def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
-    if is_anchor(properties := arrival.properties, arrival.body):
+    if is_anchor((properties := arrival.properties).type, arrival.body):
         return []
     job_id, task, waits = identify(arrival.body, properties.message_id)
     copy = _copy(arrival, job_id or new_id(), task)

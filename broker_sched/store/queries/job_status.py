@@ -14,8 +14,8 @@ from broker_sched.model.outcome import Error, Progress
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.status import Attempt, JobStatus, JobSummary
 from broker_sched.protocol.events import PHASE_ENDED
+from broker_sched.protocol.headers import trace_id
 from broker_sched.protocol.requests import Finished, PickJob, Submitted
-from broker_sched.protocol.trace_context import trace_id
 from broker_sched.settings import LARGEST_SIZE, MIB
 from broker_sched.store.schema import aliases, failed_attempts, jobs
 from broker_sched.store.sql import among, each

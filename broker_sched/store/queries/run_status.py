@@ -13,9 +13,9 @@ from broker_sched.model.states import State
 from broker_sched.model.status import RunStatus, RunSummary, StepStatus
 from broker_sched.model.times import moment
 from broker_sched.model.workflow import job_id
+from broker_sched.protocol.headers import trace_id
 from broker_sched.protocol.notices import QUEUE
 from broker_sched.protocol.requests import GetRun, ListRuns, RunPage
-from broker_sched.protocol.trace_context import trace_id
 from broker_sched.settings import MIB
 from broker_sched.store.queries import job_status
 from broker_sched.store.schema import jobs, notices, runs, steps

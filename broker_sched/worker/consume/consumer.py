@@ -15,10 +15,10 @@ from typing import Any
 import pika
 
 from broker_sched.amqp.acks import Acks
-from broker_sched.amqp.anchor import anchor, is_anchor
 from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.framing import Writer
 from broker_sched.amqp.topology import Names
+from broker_sched.protocol.message import anchor, is_anchor
 from broker_sched.worker.consume.prefetch import MOST_EXTRA, SLOW, PrefetchPolicy
 from broker_sched.worker.delivery import Delivery
 from broker_sched.worker.execute.slots import Slots
@@ -245,7 +245,7 @@ class Intake:
         self, queue: str, _: object, method: Any, properties: pika.BasicProperties, body: bytes
     ) -> None:
         delivery = Delivery(self.acks, method, queue, properties, body)
-        if is_anchor(properties, body):
+        if is_anchor(properties.type, body):
             self.acks.ack([delivery.tag])
             return
         self._admit(delivery, method.redelivered)

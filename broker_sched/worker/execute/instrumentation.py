@@ -8,7 +8,7 @@ from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
 from broker_sched.hooks.subjects import job_event
 from broker_sched.model.outcome import Outcome
-from broker_sched.protocol import trace_context
+from broker_sched.protocol.headers import TRACEPARENT, traceparent_in
 from broker_sched.worker import settle
 from broker_sched.worker.delivery import Delivery
 
@@ -46,11 +46,9 @@ class Instrumentation:
         delivery.span, execution._trace = spans.attempt(
             headers, marks.links, delivery.queue, delivery.id, delivery.task_name, labels
         )
-        delivery.traceparent = execution._trace[trace_context.HEADER]
-        if (
-            trace_context.traceparent_in(headers) is None
-        ):  # Later attempts join the trace of this one.
+        delivery.traceparent = execution._trace[TRACEPARENT]
+        if traceparent_in(headers) is None:  # Later attempts join the trace of this one.
             delivery.properties.headers = {
                 **(headers or {}),
-                trace_context.HEADER: delivery.traceparent,
+                TRACEPARENT: delivery.traceparent,
             }
