@@ -35,6 +35,7 @@ class Plugins:
         self, settings: Settings, given: Iterable[object], built_in: Mapping[str, object] = {}
     ) -> None:
         self.found: list[Plugin] = []
+        self._inactive: set[str] = set()
         self._disabled = {name.lower() for name in settings.disabled_plugins}
         self._manager = pluggy.PluginManager(specs.PROJECT)
         self._manager.add_hookspecs(specs)
@@ -56,6 +57,12 @@ class Plugins:
                 )
         return self
 
+    def activate(self, role: str) -> None:
+        """Calls the `activate` hooks. `implementations` then leaves out the plugins that decline."""
+        for found in self._manager.hook.activate.get_hookimpls():
+            if not _with_argument(found.function, found.argnames)(role):
+                self._inactive.add(found.plugin_name)
+
     def executors(self) -> dict[str, Callable[[], specs.Executor]]:
         return {name: make for plugin in self.found for name, make in plugin.executors.items()}
 
@@ -64,6 +71,7 @@ class Plugins:
         return [
             (found.plugin_name.partition(" ")[2], _with_argument(found.function, found.argnames))
             for found in reversed(getattr(self._manager.hook, hook).get_hookimpls())
+            if found.plugin_name not in self._inactive
         ]
 
     def _add(self, plugin: Plugin, load: Callable[[], object]) -> None:

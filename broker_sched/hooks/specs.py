@@ -6,11 +6,11 @@ entry point group `broker_sched`, or pass it to `App(plugins=[...])`. Hooks are 
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import pluggy
 
-from broker_sched.hooks.subjects import JobEvent, Submission, WorkerInfo
+from broker_sched.hooks.subjects import JobEvent, Run, Submission, Tick, WorkerInfo
 from broker_sched.model.status import RunStatus
 from broker_sched.tasks.execution import Execution
 
@@ -40,6 +40,16 @@ class Executor(Protocol):
 
 
 @hookspec
+def activate(role: Literal["worker", "server"]) -> bool:  # type: ignore[empty-body]
+    """Prepares the plugin as a process starts, and says whether it has work to do there.
+
+    After `False`, the process calls none of the plugin's hooks for jobs, ticks and runs, so a
+    plugin that is switched off costs nothing. A worker and each of its child processes call it
+    after the app's start hooks.
+    """
+
+
+@hookspec
 def executors() -> Mapping[str, Callable[[], Executor]]:  # type: ignore[empty-body]
     """Executor classes, by the name that a task gives as `executor=`."""
 
@@ -56,6 +66,25 @@ def before_submit(submission: Submission) -> None:
 @hookspec
 def wrap_execution(execution: Execution) -> AbstractContextManager[object] | None:
     """A context manager around one attempt, in the thread, task or process that runs it."""
+
+
+# These run in the server. What they raise is logged. The first two run inside a transaction, so
+# they must not block, and a transaction that is tried again repeats the call.
+
+
+@hookspec
+def before_tick(tick: Tick) -> None:
+    """Called before a schedule starts a job. It may set `tick.traceparent`."""
+
+
+@hookspec
+def before_run(run: Run) -> None:
+    """Called before a run starts or resumes. It may set `run.traceparent`."""
+
+
+@hookspec
+def after_run(run: Run) -> None:
+    """Called once the end of a run is committed, perhaps in another server than its start."""
 
 
 # These only observe: what they raise is logged. Apart from the worker's start and stop and

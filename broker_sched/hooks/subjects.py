@@ -61,6 +61,33 @@ class Submission:
         """Shared by the jobs of one `submit_many`. Keep notes in it under your plugin's name."""
 
 
+class Tick(msgspec.Struct, kw_only=True):
+    """The job that a schedule is about to start."""
+
+    id: str
+    schedule: str
+    task: str | None
+    queue: str
+    traceparent: str | None = None
+    """Set it, and the job's attempts continue that trace."""
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """A run of a workflow, at its start or at its end."""
+
+    id: str
+    name: str
+    schedule: str | None
+    state: State
+    started_at: datetime
+    """When it started, or was last resumed under a new `traceparent`."""
+    finished_at: datetime | None
+    parent: str | None
+    """The `traceparent` of whatever started or resumed the run."""
+    traceparent: str | None
+    """The run's own. Set it in `before_run`, and the run's steps continue that trace."""
+
+
 class JobEvent(msgspec.Struct, kw_only=True, frozen=True):
     """One attempt at a job, or the end of a job that had none."""
 
