@@ -2,32 +2,42 @@
 
 import functools
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import msgspec
 import pika
 
 from broker_sched.amqp.acks import Acks
+from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job, id_from_property, identify, new_id, read_job
 from broker_sched.model.outcome import Outcome, Progress, failure
-from broker_sched.model.states import Reason
+from broker_sched.model.states import Reason, State
 from broker_sched.model.times import epoch, moment
+from broker_sched.protocol.events import Event
 from broker_sched.protocol.headers import SUBMITTED, read_job_headers
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
 
-if TYPE_CHECKING:
-    from broker_sched.worker.execute.runners import Runner
-
 CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
+
+
+class Runner(Protocol):
+    """Takes a delivery that has got a slot to its executor."""
+
+    def start(self, delivery: "Delivery") -> None:
+        """Starts the job, from any thread. The runner calls `Slots.finish` when it ends."""
+
+    def cancel(self, delivery: "Delivery") -> None:
+        """Interrupts the job, if its executor can do that."""
 
 
 class Delivery:
     # Most deliveries keep these defaults, and this is the hot path.
     job: Job | None = None
     task: TaskDefinition | None = None
-    runner: "Runner"
+    runner: Runner
     timeout: float | None = None
     started_at: float | None = None
     progress: Progress | None = None
@@ -57,7 +67,7 @@ class Delivery:
         self.queue = queue
         self.properties = properties
         self.body = body
-        self.marks = read_job_headers(properties.headers)
+        self.job_headers = read_job_headers(properties.headers)
         self.picked_at = self.waiting_since = time.time()
         acks.unsettled[self.tag] = self
 
@@ -85,7 +95,7 @@ class Delivery:
 
     @property
     def waited(self) -> float | None:
-        ready = self.marks.ready_ms or (self.properties.headers or {}).get(SUBMITTED)
+        ready = self.job_headers.ready_ms or (self.properties.headers or {}).get(SUBMITTED)
         if self.started_at is None or not isinstance(ready, int) or ready <= 0:
             return None
         return max(round(self.started_at - ready / 1000, 4), 0)
@@ -104,15 +114,15 @@ class Delivery:
         submitted = repr((asked.headers or {}).get(SUBMITTED))
         return (
             self.body,
-            self.marks,
+            self.job_headers,
             submitted,
             asked.message_id,
             asked.reply_to,
             asked.correlation_id,
         )
 
-    def veto(self) -> Outcome | None:
-        """Why it must not start after all."""
+    def cancelled_or_expired(self) -> Outcome | None:
+        """The outcome of a job that must not start after all, or None if it may start."""
         if self.is_cancelled:
             return CANCELLED
         if self.expires_at is not None and self.expires_at <= time.time():
@@ -124,8 +134,15 @@ class Delivery:
         assert job is not None
         assert task is not None
         current = CurrentJob(
-            *(self.id, job.task, self.queue, self.marks.attempt, self.max_retries, job.meta or {}),
-            moment(self.marks.tick_ms / 1000) if self.marks.tick_ms else None,
+            *(
+                self.id,
+                job.task,
+                self.queue,
+                self.job_headers.attempt,
+                self.max_retries,
+                job.meta or {},
+            ),
+            moment(self.job_headers.tick_ms / 1000) if self.job_headers.tick_ms else None,
             self._note,
             self._ask_if_cancelled,
         )
@@ -135,8 +152,40 @@ class Delivery:
             execution._on_untimed = functools.partial(setattr, self, "_is_getting_ready")
         return execution
 
+    def event(self, state: State) -> Event:
+        """An event with all that is known about this attempt so far."""
+        headers = self.job_headers
+        event = Event(
+            id=self.id,
+            state=state,
+            queue=self.queue,
+            task=self.task_name,
+            generation=headers.generation,
+            attempt=headers.attempt,
+            restarts=headers.restarts,
+            picked_at=self.picked_at,
+            started_at=self.started_at,
+            progress=self.progress,
+            waited=self.waited,
+            traceparent=self.traceparent,
+        )
+        if headers.admitted:
+            event.admitted = True
+            event.granted = bool(headers.granted)
+        if self.is_anonymous and self.job is not None:
+            event.job = msgspec.Raw(codec.without_bom(self.body))
+            event.priority = self.properties.priority
+        return event
+
+    def running_event(self) -> Event:
+        event = self.event(State.RUNNING)
+        event.updates = self.updates
+        return event
+
     def _holds_a_rate(self) -> bool:
-        return bool(self.marks.granted and self.task and any(x.rate for x in self.task.limits))
+        return bool(
+            self.job_headers.granted and self.task and any(x.rate for x in self.task.limits)
+        )
 
     def _ask_if_cancelled(self) -> bool:
         self.saw_cancel = self.is_cancelled

@@ -46,9 +46,9 @@ class NoticeFollower:
         if not self._known and not self._older:
             return False
         return any(
-            known.get(name, 0) >= delivery.marks.generation
+            known.get(name, 0) >= delivery.job_headers.generation
             for known in (self._known, self._older)
-            for name in ((JOB, delivery.id), (RUN, delivery.marks.run))
+            for name in ((JOB, delivery.id), (RUN, delivery.job_headers.run))
         )
 
     async def tell_runs_alone(self, delivery: Delivery) -> None:

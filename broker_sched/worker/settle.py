@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from broker_sched.amqp import ladder
@@ -41,28 +40,35 @@ class Rules:
             return self._drop(delivery, State.EXPIRED, outcome, now)
         if outcome.reason is None:
             return self._succeed(delivery, outcome, now)
-        if outcome.reason is Reason.UNKNOWN_TASK and delivery.marks.unknown_ms < self._unknown_ms:
+        if (
+            outcome.reason is Reason.UNKNOWN_TASK
+            and delivery.job_headers.unknown_ms < self._unknown_ms
+        ):
             return self._await_newer_worker(delivery, outcome, now)
         # Only what ran is retried: a job that kept killing workers has had its chances.
         can_retry = outcome.reason in RETRIED_REASONS and delivery.started_at is not None
-        if can_retry and delivery.marks.attempt <= delivery.max_retries:
+        if can_retry and delivery.job_headers.attempt <= delivery.max_retries:
             return self._retry(delivery, outcome, now)
         return self._dead_letter(delivery, outcome, now)
 
     def handed_back(self, delivery: Delivery, *, suspected: bool) -> Consequences:
         """A republish, since a nack would bounce straight back and look like a crash."""
-        marks, event = delivery.marks, None
+        job_headers, event = delivery.job_headers, None
         if suspected or delivery.started_at is not None:
-            marks = replace(marks, restarts=marks.restarts + 1, suspect=marks.suspect + suspected)
+            job_headers = replace(
+                job_headers,
+                restarts=job_headers.restarts + 1,
+                suspect=job_headers.suspect + suspected,
+            )
             if not delivery.is_anonymous:
-                event = _event(delivery, State.QUEUED)
-                event.restarts, event.picked_at, event.started_at = marks.restarts, None, None
-        properties = forwarded(delivery.properties, marks.to_amqp())
+                event = delivery.event(State.QUEUED)
+                event.restarts, event.picked_at, event.started_at = job_headers.restarts, None, None
+        properties = forwarded(delivery.properties, job_headers.to_amqp())
         return event, [Message(self._names.route, delivery.queue, delivery.body, properties)]
 
     def passed_on(self, delivery: Delivery, needs: list[Permit]) -> Consequences:
         """To the tracker, which sends it back when it may run."""
-        headers = delivery.marks.to_amqp()
+        headers = delivery.job_headers.to_amqp()
         if needs:
             headers[LIMITS] = codec.encode(needs).decode()
         message = _carry_on(delivery, self._names.admit, headers)
@@ -77,7 +83,7 @@ class Rules:
         return event, _replies(delivery, event)
 
     def _succeed(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
-        event = _event(delivery, State.SUCCEEDED)
+        event = delivery.event(State.SUCCEEDED)
         event.finished_at, event.result = now, outcome.result
         if log.isEnabledFor(logging.DEBUG):
             _log(logging.DEBUG, event, f"succeeded in {now - (event.started_at or now):.3f} s")
@@ -85,28 +91,39 @@ class Rules:
 
     def _retry(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
         assert delivery.task is not None
-        marks, delay = delivery.marks, outcome.retry_after
+        job_headers, delay = delivery.job_headers, outcome.retry_after
         if delay is None:
-            delay = backoff(delivery.task.retry, marks.attempt)
+            delay = backoff(delivery.task.retry, job_headers.attempt)
         event = _failure_event(delivery, State.RETRYING, outcome)
         event.finished_at, event.retry_at = now, now + delay
         _log(logging.WARNING, event, f"retry in {delay:.1f} s")
-        suspect = min(marks.suspect, ISOLATED) if outcome.reason is Reason.CRASHED else 0
+        suspect = min(job_headers.suspect, ISOLATED) if outcome.reason is Reason.CRASHED else 0
         following = replace(
-            marks, attempt=marks.attempt + 1, suspect=suspect, restarts=0, unknown_ms=0, granted=0
+            job_headers,
+            attempt=job_headers.attempt + 1,
+            suspect=suspect,
+            restarts=0,
+            unknown_ms=0,
+            granted=0,
         )
         following = replace(following, ready_ms=int(event.retry_at * 1000))
         return event, [self._delayed(delivery, following, delay)]
 
     def _await_newer_worker(self, delivery: Delivery, outcome: Outcome, now: float) -> Consequences:
         """In a rolling deploy, another worker soon knows the task. No retry is spent."""
-        marks = delivery.marks
+        job_headers = delivery.job_headers
         shortest, longest = _UNKNOWN_WAITS_MS
-        wait = min(max(marks.unknown_ms, shortest), longest, self._unknown_ms - marks.unknown_ms)
-        following = replace(marks, restarts=marks.restarts + 1, unknown_ms=marks.unknown_ms + wait)
+        wait = min(
+            max(job_headers.unknown_ms, shortest),
+            longest,
+            self._unknown_ms - job_headers.unknown_ms,
+        )
+        following = replace(
+            job_headers, restarts=job_headers.restarts + 1, unknown_ms=job_headers.unknown_ms + wait
+        )
         event = _failure_event(delivery, State.RETRYING, outcome)
         event.restarts, event.retry_at = following.restarts, now + wait / 1000
-        level = logging.DEBUG if marks.unknown_ms else logging.WARNING
+        level = logging.DEBUG if job_headers.unknown_ms else logging.WARNING
         _log(level, event, "waiting for a worker that knows it")
         return event, [self._delayed(delivery, following, wait / 1000)]
 
@@ -114,13 +131,13 @@ class Rules:
         event = _failure_event(delivery, State.FAILED, outcome)
         event.finished_at = now
         _log(logging.ERROR, event, f"dead-lettered ({outcome.reason})")
-        headers = delivery.marks.to_amqp() | {"reason": str(outcome.reason)}
+        headers = delivery.job_headers.to_amqp() | {"reason": str(outcome.reason)}
         letter = _carry_on(delivery, self._names.dead, headers)
         return event, [letter, *_replies(delivery, event)]
 
-    def _delayed(self, delivery: Delivery, marks: JobHeaders, seconds: float) -> Message:
+    def _delayed(self, delivery: Delivery, job_headers: JobHeaders, seconds: float) -> Message:
         exchange, waits = ladder.entry(self._names, seconds)
-        message = _carry_on(delivery, exchange, marks.to_amqp() | waits)
+        message = _carry_on(delivery, exchange, job_headers.to_amqp() | waits)
         if delivery.job and delivery.job.priority:
             message.properties["priority"] = delivery.job.priority
         elif delivery.task and delivery.properties.priority is None:
@@ -128,33 +145,8 @@ class Rules:
         return message
 
 
-def running(delivery: Delivery) -> Event:
-    event = _event(delivery, State.RUNNING)
-    event.updates = delivery.updates
-    return event
-
-
-def _event(delivery: Delivery, state: State) -> Event:
-    marks = delivery.marks
-    event = Event(
-        *(delivery.id, state, delivery.queue, delivery.task_name),
-        *(marks.generation, marks.attempt, marks.restarts),
-        picked_at=delivery.picked_at,
-        started_at=delivery.started_at,
-        progress=delivery.progress,
-        waited=delivery.waited,
-        traceparent=delivery.traceparent,
-    )
-    if marks.admitted:
-        event.admitted, event.granted = True, bool(marks.granted)
-    if delivery.is_anonymous and delivery.job is not None:
-        event.job = msgspec.Raw(codec.without_bom(delivery.body))
-        event.priority = delivery.properties.priority
-    return event
-
-
 def _failure_event(delivery: Delivery, state: State, outcome: Outcome) -> Event:
-    event = _event(delivery, state)
+    event = delivery.event(state)
     event.reason, event.error = outcome.reason, outcome.error
     return event
 

@@ -99,17 +99,17 @@ class Worker:
             self._redeliveries.streak = 0
         elif self._redeliveries.adopt(delivery):
             return
-        job, marks = delivery.job, delivery.marks
+        job, job_headers = delivery.job, delivery.job_headers
         if problem is not None or job is None:
             assert problem is not None
             self._refuse(delivery, problem.reason, str(problem))
             return
         task = delivery.task = self._registry.tasks.get(job.task)
         delivery.is_cancelled = self._notices.has_cancelled(delivery)
-        needs = task.permits_for(job) if task and task.limits and not marks.granted else []
-        if needs_admission(job) and not marks.admitted:
+        needs = task.permits_for(job) if task and task.limits and not job_headers.granted else []
+        if needs_admission(job) and not job_headers.admitted:
             self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
-        elif veto := delivery.veto():
+        elif veto := delivery.cancelled_or_expired():
             self._settle(delivery, veto, delivery.picked_at)
         elif needs:
             self._settler.settle(delivery, self._rules.passed_on(delivery, needs))
@@ -119,14 +119,15 @@ class Worker:
         elif task is None:
             hint = nearest(job.task, self._registry.tasks)
             self._refuse(delivery, Reason.UNKNOWN_TASK, f"no task is named {job.task!r}{hint}")
-        elif marks.suspect >= isolation.GUILTY:
+        elif job_headers.suspect >= isolation.GUILTY:
             self._refuse(delivery, Reason.CRASHED, "workers kept dying while it ran alone")
         else:
             delivery.timeout = job.timeout or task.timeout
             delivery.runner = self._runners.pick(
-                task.executor_for(delivery.timeout), isolate=marks.suspect >= isolation.ISOLATED
+                task.executor_for(delivery.timeout),
+                isolate=job_headers.suspect >= isolation.ISOLATED,
             )
-            if marks.suspect >= isolation.SOLITARY:
+            if job_headers.suspect >= isolation.SOLITARY:
                 intake.run_alone(delivery)
             else:
                 self.slots.add(delivery)
@@ -183,7 +184,7 @@ class Worker:
             is_news = not delivery.updates or delivery.progress is not delivery.reported
             if is_news and delivery.may_show_as_running:
                 delivery.reported = delivery.progress
-                self._settler.report(settle.running(delivery))
+                self._settler.report(delivery.running_event())
                 delivery.updates += 1
 
     # The life of the worker

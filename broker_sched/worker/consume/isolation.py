@@ -55,6 +55,6 @@ class Redeliveries:
     def suspects(self, redelivery: Delivery, ran_alone: Callable[[Delivery], bool]) -> bool:
         """The last counts take proof that it ran: a quorum queue also redelivers after a cancel."""
         self.streak += 1
-        if redelivery.marks.suspect >= SOLITARY:
+        if redelivery.job_headers.suspect >= SOLITARY:
             return ran_alone(redelivery)
         return self.streak <= _LONGEST_STREAK

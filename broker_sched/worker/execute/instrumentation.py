@@ -9,7 +9,6 @@ from broker_sched.hooks.observers import Observers
 from broker_sched.hooks.subjects import job_event
 from broker_sched.model.outcome import Outcome
 from broker_sched.protocol.headers import TRACEPARENT, traceparent_in
-from broker_sched.worker import settle
 from broker_sched.worker.delivery import Delivery
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ class Instrumentation:
         if self._spans is not None:
             self._begin_span(self._spans, delivery, execution)
         if self._observers.watch("on_start"):
-            event = job_event(settle.running(delivery), execution.job.meta)
+            event = job_event(delivery.running_event(), execution.job.meta)
             self._observers.tell("on_start", event)
 
     def end(self, delivery: Delivery, outcome: Outcome) -> None:
@@ -39,12 +38,16 @@ class Instrumentation:
             self._spans.end(delivery.span, None if delivery.is_cancelled else outcome.error)
 
     def _begin_span(self, spans: "Spans", delivery: Delivery, execution: Execution) -> None:
-        marks, headers = delivery.marks, delivery.properties.headers
-        if marks.run:
-            execution._step = delivery.id.removeprefix(f"{marks.run}/").partition("/")[0]
-        labels = {"attempt": marks.attempt, "run_id": marks.run, "step": execution._step}
+        job_headers, headers = delivery.job_headers, delivery.properties.headers
+        if job_headers.run:
+            execution._step = delivery.id.removeprefix(f"{job_headers.run}/").partition("/")[0]
+        labels = {
+            "attempt": job_headers.attempt,
+            "run_id": job_headers.run,
+            "step": execution._step,
+        }
         delivery.span, execution._trace = spans.attempt(
-            headers, marks.links, delivery.queue, delivery.id, delivery.task_name, labels
+            headers, job_headers.links, delivery.queue, delivery.id, delivery.task_name, labels
         )
         delivery.traceparent = execution._trace[TRACEPARENT]
         if traceparent_in(headers) is None:  # Later attempts join the trace of this one.

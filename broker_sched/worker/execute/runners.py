@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import uvloop
 
@@ -24,7 +24,7 @@ from broker_sched.model.outcome import Outcome
 from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
 from broker_sched.tasks.execution import run_async
 from broker_sched.tasks.registry import Registry
-from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.delivery import Delivery, Runner
 from broker_sched.worker.execute.instrumentation import Instrumentation
 from broker_sched.worker.execute.slots import Slots
 
@@ -33,14 +33,6 @@ log = logging.getLogger(__name__)
 _MOST_ISOLATED = 8
 _CLEAN_UP_TIMEOUT = 5
 _STOP_TIMEOUT = 30
-
-
-class Runner(Protocol):
-    def start(self, delivery: Delivery) -> None:
-        """Called from any thread. The runner calls `Slots.finish` in the end."""
-
-    def cancel(self, delivery: Delivery) -> None:
-        """Interrupts the job, if that can be done."""
 
 
 class _ThreadRunner:
@@ -64,7 +56,9 @@ class _ThreadRunner:
 
     def _run(self, delivery: Delivery | None) -> None:
         while delivery is not None:
-            delivery = self._slots.finish(delivery, delivery.veto() or self._attempt(delivery))
+            delivery = self._slots.finish(
+                delivery, delivery.cancelled_or_expired() or self._attempt(delivery)
+            )
 
     def _attempt(self, delivery: Delivery) -> Outcome:
         execution = delivery.execution(self._max_result_size)
@@ -101,7 +95,8 @@ class _LoopRunner:
         self.thread.loop.call_soon_threadsafe(self._cancel, delivery)
 
     def _cancel(self, delivery: Delivery) -> None:
-        # A task that is cancelled before its first step would never free its slot; `veto` stops it.
+        # A task that is cancelled before its first step would never free its slot.
+        # `_run` sees the cancel itself, and does not start that job.
         if delivery in self._tasks and delivery.has_begun:
             self._tasks[delivery].cancel()
 
@@ -119,7 +114,7 @@ class _LoopRunner:
 
     async def _run(self, delivery: Delivery) -> None:
         execution = delivery.execution(self._max_result_size)
-        if (outcome := delivery.veto()) is None:
+        if (outcome := delivery.cancelled_or_expired()) is None:
             if self._escort is not None:
                 self._escort.begin(delivery, execution, in_child=self._in_child)
             outcome = await run_async(execution, self._run_execution, delivery.timeout)
