@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.local.broker import LocalBroker
 from broker_sched.loops import BackgroundTasks, LoopThread
 from broker_sched.model.errors import ConfigError
@@ -51,7 +51,7 @@ class _Scheduler:
                 await asyncio.wait_for(self._work_off(self._worker), grace)
         await self._worker.drain(max(deadline - time.monotonic(), 0), asyncio.Event())
         if self._server is not None:
-            with contextlib.suppress(TimeoutError, Lost):
+            with contextlib.suppress(TimeoutError, ConnectionLost):
                 await asyncio.wait_for(
                     self._server.caught_up(), self._app._settings.request_timeout
                 )
@@ -62,7 +62,7 @@ class _Scheduler:
             await worker.until_idle()
             acks = worker.acks
             if self._server is not None:
-                with contextlib.suppress(Lost):
+                with contextlib.suppress(ConnectionLost):
                     await self._server.settle()
             if await worker.is_idle() and acks == worker.acks:
                 return

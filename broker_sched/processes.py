@@ -14,7 +14,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def spawn(module: str, *args: str, pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-    """Runs a module, which must call `follow_parent`.
+    """Runs a module, which must call `die_with_parent`.
 
     Call it from a thread that lasts: Linux ties the child's life to that thread. The child has
     its own session, so that Ctrl-C reaches the parent alone.
@@ -24,7 +24,7 @@ def spawn(module: str, *args: str, pass_fds: Sequence[int] = ()) -> subprocess.P
     return subprocess.Popen(command, pass_fds=pass_fds, start_new_session=True)
 
 
-def follow_parent() -> list[str]:
+def die_with_parent() -> list[str]:
     """Ties this process to the one that spawned it, and returns the arguments it gave."""
     parent = int(sys.argv[1])
     if sys.platform == "linux":

@@ -19,7 +19,7 @@ class Acks(Generic[T]):
         self._held: list[int] | None = None
 
     @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """Meanwhile the consumers get no new credit."""
         held = self._held = []
         try:

@@ -10,9 +10,9 @@ import pika.channel
 from pika import exceptions
 from pika.adapters.asyncio_connection import AsyncioConnection
 
-from broker_sched.amqp import faults, ladder, tls, topology
-from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.framing import QuickConnection
+from broker_sched.amqp import errors, ladder, tls, topology
+from broker_sched.amqp.errors import ConnectionLost
+from broker_sched.amqp.framing import FastPathConnection
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
@@ -33,10 +33,10 @@ class Connection:
         self.blocked: str | None = None
         self._loop = asyncio.get_running_loop()
         self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
-        self.closed: asyncio.Future[Lost] = self._loop.create_future()
-        self._pika = QuickConnection(
+        self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
+        self._pika = FastPathConnection(
             _parameters(url, name),
-            on_open_callback=lambda _: settle(self._opened, None),
+            on_open_callback=lambda _: set_if_pending(self._opened, None),
             on_open_error_callback=self._on_closed,
             on_close_callback=self._on_closed,
             custom_ioloop=self._loop,
@@ -58,11 +58,11 @@ class Connection:
 
     @property
     def version(self) -> tuple[int, ...]:
-        return faults.read_version((self._pika.server_properties or {}).get("version"))
+        return errors.read_version((self._pika.server_properties or {}).get("version"))
 
     async def channel(self) -> "Channel":
         if not self._pika.is_open:
-            raise Lost("the connection is closed")
+            raise ConnectionLost("the connection is closed")
         return await Channel(self._pika).opened()
 
     def whole_topology(self, settings: Settings, queues: Iterable[str]) -> list[Declaration]:
@@ -75,9 +75,9 @@ class Connection:
     ) -> None:
         try:
             await self.declare_all(self.whole_topology(settings, queues))
-        except Lost as lost:
-            if not (if_allowed and lost.code == faults.ACCESS_REFUSED):
-                raise faults.declaration_refused(lost) from None
+        except ConnectionLost as lost:
+            if not (if_allowed and lost.code == errors.ACCESS_REFUSED):
+                raise errors.declaration_refused(lost) from None
 
     async def declare_all(self, declarations: list[Declaration]) -> None:
         channel = await self.channel()
@@ -103,8 +103,8 @@ class Connection:
         self.blocked = getattr(frame.method, "reason", None)
 
     def _on_closed(self, _: object, error: BaseException) -> None:
-        settle(self._opened, error)
-        settle(self.closed, _lost(error))
+        set_if_pending(self._opened, error)
+        set_if_pending(self.closed, _lost(error))
 
 
 class Channel:
@@ -112,15 +112,15 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._calls: set[asyncio.Future[Any]] = set()
         self._opened = self._expect()
-        self.closed: asyncio.Future[Lost] = self._loop.create_future()
+        self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
         self.pika: pika.channel.Channel = connection.channel(
-            on_open_callback=lambda _: settle(self._opened, None)
+            on_open_callback=lambda _: set_if_pending(self._opened, None)
         )
         _deliver_despite_bad_headers(self.pika)
         self.pika.add_on_close_callback(lambda _, error: self.fail(_lost(error)))
         # It means that the queue is gone, and starting over declares it again.
         self.pika.add_on_cancel_callback(
-            lambda _: self.fail(Lost("the broker cancelled a consumer"))
+            lambda _: self.fail(ConnectionLost("the broker cancelled a consumer"))
         )
 
     async def opened(self) -> "Channel":
@@ -133,7 +133,11 @@ class Channel:
 
     def check_open(self) -> None:
         if not self.is_open:
-            raise self.closed.result() if self.closed.done() else Lost("the channel is closing")
+            raise (
+                self.closed.result()
+                if self.closed.done()
+                else ConnectionLost("the channel is closing")
+            )
 
     async def until_lost(self) -> None:
         raise await asyncio.shield(self.closed)
@@ -142,7 +146,7 @@ class Channel:
         """Calls one of pika's channel methods, and returns the broker's answer."""
         self.check_open()
         answer = self._expect()
-        method(*args, callback=lambda frame: settle(answer, frame.method), **kwargs)
+        method(*args, callback=lambda frame: set_if_pending(answer, frame.method), **kwargs)
         return await answer
 
     async def consume(
@@ -175,8 +179,8 @@ class Channel:
                 bind = self.pika.exchange_bind if to_exchange else self.pika.queue_bind
                 await self.call(bind, destination, source, key, arguments)
 
-    def fail(self, lost: Lost) -> None:
-        settle(self.closed, lost)
+    def fail(self, lost: ConnectionLost) -> None:
+        set_if_pending(self.closed, lost)
         for call in self._calls:
             if not call.done():
                 call.set_exception(lost)
@@ -219,7 +223,7 @@ class ChannelSession:
         """For subclasses."""
 
 
-def settle(future: asyncio.Future[Any], value: object) -> None:
+def set_if_pending(future: asyncio.Future[Any], value: object) -> None:
     if not future.done():
         future.set_result(value)
 
@@ -238,14 +242,14 @@ def _deliver_despite_bad_headers(channel: Any) -> None:
 
 
 def _parameters(url: str, name: str) -> pika.URLParameters:
-    secured = tls.read_url(url)
+    tls_options = tls.read_url(url)
     try:
-        parameters = pika.URLParameters(secured.url)
+        parameters = pika.URLParameters(tls_options.url)
     except (ValueError, TypeError, SyntaxError, OSError) as error:
         raise ConfigError(f"BROKER_SCHED_URL has a bad option: {error}") from None
-    if secured.context is not None:
-        parameters.ssl_options = pika.SSLOptions(secured.context, parameters.host)
-    if secured.is_login:
+    if tls_options.context is not None:
+        parameters.ssl_options = pika.SSLOptions(tls_options.context, parameters.host)
+    if tls_options.uses_external_auth:
         parameters.credentials = pika.credentials.ExternalCredentials()
     if parameters.heartbeat is None:
         parameters.heartbeat = HEARTBEAT
@@ -257,15 +261,15 @@ def _parameters(url: str, name: str) -> pika.URLParameters:
 def _open_error(url: str, error: BaseException) -> Exception:
     # pika also says "probable" when a broker that is stopping drops the handshake.
     if isinstance(error.__cause__, exceptions.ConnectionClosedByBroker):
-        if error.__cause__.reply_code == faults.ACCESS_REFUSED:
-            return faults.login_refused(url)
+        if error.__cause__.reply_code == errors.ACCESS_REFUSED:
+            return errors.login_refused(url)
         if "NOT_ALLOWED" in error.__cause__.reply_text:
-            return faults.vhost_refused(url)
+            return errors.vhost_refused(url)
     if isinstance(error, exceptions.AuthenticationError):
-        return faults.mechanism_refused(url)
+        return errors.mechanism_refused(url)
     if isinstance(error, exceptions.IncompatibleProtocolError):
-        return faults.unreachable(url, "it does not speak AMQP")
-    return faults.unreachable(url, _root_cause(error))
+        return errors.unreachable(url, "it does not speak AMQP")
+    return errors.unreachable(url, _root_cause(error))
 
 
 def _root_cause(error: BaseException) -> str:
@@ -277,7 +281,7 @@ def _root_cause(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def _lost(error: BaseException) -> Lost:
+def _lost(error: BaseException) -> ConnectionLost:
     if isinstance(error, exceptions.ChannelClosedByBroker):
-        return Lost(error.reply_text, error.reply_code)
-    return Lost(getattr(error, "reply_text", None) or _root_cause(error))
+        return ConnectionLost(error.reply_text, error.reply_code)
+    return ConnectionLost(getattr(error, "reply_text", None) or _root_cause(error))

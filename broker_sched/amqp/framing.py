@@ -35,7 +35,7 @@ class Deliver(msgspec.Struct, gc=False):
     routing_key: str | bytes
 
 
-class QuickConnection(AsyncioConnection):
+class FastPathConnection(AsyncioConnection):
     """Consumers must not change the properties that they get: several deliveries share them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -121,7 +121,7 @@ class QuickConnection(AsyncioConnection):
         return end
 
 
-class Writer:
+class FrameWriter:
     """Publishes on one channel, which must be open."""
 
     def __init__(self, channel: Any) -> None:

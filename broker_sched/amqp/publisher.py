@@ -6,10 +6,10 @@ from typing import Any
 
 from pika.spec import Basic
 
-from broker_sched.amqp import faults
-from broker_sched.amqp.connection import ChannelSession, Prepare, settle
-from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.framing import Writer
+from broker_sched.amqp import errors
+from broker_sched.amqp.connection import ChannelSession, Prepare, set_if_pending
+from broker_sched.amqp.errors import ConnectionLost
+from broker_sched.amqp.framing import FrameWriter
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.protocol.message import Message
 from broker_sched.settings import Settings
@@ -30,7 +30,9 @@ class _Flight:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.unanswered = len(batch.unconfirmed)
-        self.answered: asyncio.Future[Lost | None] = asyncio.get_running_loop().create_future()
+        self.answered: asyncio.Future[ConnectionLost | None] = (
+            asyncio.get_running_loop().create_future()
+        )
 
 
 class PublishingSession(ChannelSession):
@@ -38,7 +40,7 @@ class PublishingSession(ChannelSession):
 
     async def _start(self) -> None:
         self._pending: dict[int, tuple[_Flight, int]] = {}
-        self._writer = Writer(self.channel.pika)
+        self._writer = FrameWriter(self.channel.pika)
         self._last_tag = 0
         self._answered_to = 0
         self.channel.pika.add_on_return_callback(self._on_return)
@@ -72,15 +74,15 @@ class PublishingSession(ChannelSession):
                     del unconfirmed[index]
                 flight.unanswered -= 1
                 if not flight.unanswered:
-                    settle(flight.answered, None)
+                    set_if_pending(flight.answered, None)
 
     def _on_return(self, _: object, method: Any, *__: object) -> None:
         # The confirm that follows is a lie. Starting over declares the missing part again.
-        self.channel.fail(Lost(f"no queue is bound to {method.exchange}"))
+        self.channel.fail(ConnectionLost(f"no queue is bound to {method.exchange}"))
 
-    def _on_closed(self, closed: asyncio.Future[Lost]) -> None:
+    def _on_closed(self, closed: asyncio.Future[ConnectionLost]) -> None:
         for flight, _ in self._pending.values():
-            settle(flight.answered, closed.result())
+            set_if_pending(flight.answered, closed.result())
         self._pending.clear()
 
 
@@ -102,9 +104,9 @@ class Publisher:
             try:
                 await (await self.reconnector.get()).publish(batch)
                 trouble = "a queue refused it"
-            except Lost as lost:
+            except ConnectionLost as lost:
                 trouble = str(lost)
-                if lost.code == faults.ACCESS_REFUSED:
+                if lost.code == errors.ACCESS_REFUSED:
                     # A reply that we may not send must not hold up the job's record.
                     batch.unconfirmed = {
                         index: message

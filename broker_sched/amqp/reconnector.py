@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.model.errors import BrokerUnavailable, ConfigError
 from broker_sched.settings import Settings
 
@@ -86,7 +86,7 @@ class Reconnector(Generic[W]):
             try:
                 urls = self._settings.urls()
                 opened = await self._opener(urls[self._tries % len(urls)])
-            except (Lost, ConfigError) as error:
+            except (ConnectionLost, ConfigError) as error:
                 if isinstance(error, ConfigError) and not (self._keeps_trying and self._has_worked):
                     raise
                 if self._keeps_trying and str(error) != self._trouble:

@@ -9,15 +9,15 @@ from broker_sched.model.errors import ConfigError
 _OPTIONS = ("cacertfile", "certfile", "keyfile", "auth_mechanism")
 
 
-class Secured(NamedTuple):
+class TlsOptions(NamedTuple):
     url: str
     """Without those options."""
     context: ssl.SSLContext | None
-    is_login: bool
+    uses_external_auth: bool
     """Whether the client certificate stands for the user name and password."""
 
 
-def read_url(url: str) -> Secured:
+def read_url(url: str) -> TlsOptions:
     """Reads the files anew each time, so that a renewed certificate needs no restart."""
     parts = urlsplit(url)
     rest = dict(parse_qsl(parts.query))
@@ -30,7 +30,9 @@ def read_url(url: str) -> Secured:
     if given and parts.scheme != "amqps":
         raise ConfigError(f"BROKER_SCHED_URL has {min(given)}, so it must begin with amqps://")
     context = _context(given) if parts.scheme == "amqps" else None
-    return Secured(parts._replace(query=urlencode(rest)).geturl(), context, mechanism == "external")
+    return TlsOptions(
+        parts._replace(query=urlencode(rest)).geturl(), context, mechanism == "external"
+    )
 
 
 def _context(files: dict[str, str]) -> ssl.SSLContext:

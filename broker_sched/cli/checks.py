@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from broker_sched.amqp import faults
+from broker_sched.amqp import errors
 from broker_sched.amqp.connection import Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.topology import Binding, Declaration, Queue
 from broker_sched.client.sync import Client
 from broker_sched.model.errors import BrokerSchedError, ConfigError
@@ -62,16 +62,20 @@ async def _brokers(settings: Settings) -> list[Finding]:
     for url in settings.urls():
         try:
             connection = await Connection.open(url, "doctor")
-        except (Lost, ConfigError) as error:
-            fix = f"start RabbitMQ, or correct {PREFIX}URL" if isinstance(error, Lost) else None
+        except (ConnectionLost, ConfigError) as error:
+            fix = (
+                f"start RabbitMQ, or correct {PREFIX}URL"
+                if isinstance(error, ConnectionLost)
+                else None
+            )
             found.append(Finding("broker", "problem", str(error), fix))
             continue
         try:
-            found.append(judge_version(faults.address(url), connection.version))
+            found.append(judge_version(errors.address(url), connection.version))
             if not declared:
                 declared = await asyncio.wait_for(_topology(connection, settings), 20)
                 declared.append(judge_priority(settings.queue_type, connection.version))
-        except (Lost, TimeoutError) as error:
+        except (ConnectionLost, TimeoutError) as error:
             cause = str(error) or "the broker does not answer"
             found.append(Finding("topology", "problem", cause, "read RabbitMQ's log"))
         finally:
@@ -85,14 +89,14 @@ async def _topology(connection: Connection, settings: Settings) -> list[Finding]
     try:
         await _look_up(connection, items)
         await connection.declare_all(items)
-    except Lost as lost:
-        if lost.code == faults.ACCESS_REFUSED:
+    except ConnectionLost as lost:
+        if lost.code == errors.ACCESS_REFUSED:
             fix = "workers and servers need the permissions in the manual's page on clusters"
             return [Finding("permissions", "problem", str(lost), fix)]
-        if lost.code == faults.NOT_FOUND:
+        if lost.code == errors.NOT_FOUND:
             fix = f"run `broker-sched setup APP`, or check {PREFIX}NAMESPACE"
             return [Finding("topology", "problem", str(lost), fix)]
-        if lost.code == faults.PRECONDITION_FAILED:
+        if lost.code == errors.PRECONDITION_FAILED:
             fix = f"check {PREFIX}QUEUE_TYPE; or drain and delete that queue or exchange"
             return [Finding("topology", "problem", str(lost), fix)]
         raise

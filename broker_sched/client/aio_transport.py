@@ -10,9 +10,9 @@ import aiormq
 from aio_pika.abc import AbstractChannel, AbstractConnection
 from yarl import URL
 
-from broker_sched.amqp import faults, tls
+from broker_sched.amqp import errors, tls
 from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
 from broker_sched.client.envelopes import DIRECT_REPLY
@@ -21,9 +21,9 @@ from broker_sched.protocol.message import Message
 
 _FAULTS = (aiormq.AMQPError, OSError, EOFError, RuntimeError)
 _CODES = {
-    aiormq.ChannelAccessRefused: faults.ACCESS_REFUSED,
-    aiormq.ChannelNotFoundEntity: faults.NOT_FOUND,
-    aiormq.ChannelPreconditionFailed: faults.PRECONDITION_FAILED,
+    aiormq.ChannelAccessRefused: errors.ACCESS_REFUSED,
+    aiormq.ChannelNotFoundEntity: errors.NOT_FOUND,
+    aiormq.ChannelPreconditionFailed: errors.PRECONDITION_FAILED,
 }
 
 
@@ -38,23 +38,25 @@ class AioPikaTransport:
 
     @classmethod
     async def connect(cls, url: str) -> "AioPikaTransport":
-        secured = tls.read_url(url)
-        parsed = URL(secured.url).update_query({"auth": "external"} if secured.is_login else {})
+        tls_options = tls.read_url(url)
+        parsed = URL(tls_options.url).update_query(
+            {"auth": "external"} if tls_options.uses_external_auth else {}
+        )
         try:
             connection = await aio_pika.connect(
                 parsed.with_query({"heartbeat": HEARTBEAT, **parsed.query}),
                 timeout=OPEN_TIMEOUT,
-                ssl_context=secured.context,
+                ssl_context=tls_options.context,
                 client_properties={"connection_name": "broker-sched client"},
             )
         except _FAULTS as error:
             if "ACCESS_REFUSED" in str(error):
-                raise faults.login_refused(url) from None
+                raise errors.login_refused(url) from None
             if isinstance(error, aiormq.AuthenticationError):
-                raise faults.mechanism_refused(url) from None
+                raise errors.mechanism_refused(url) from None
             if "Connection.OpenOk" in str(error):  # aiormq drops the reason that came instead.
-                raise faults.vhost_refused(url) from None
-            raise faults.unreachable(url, str(error) or type(error).__name__) from None
+                raise errors.vhost_refused(url) from None
+            raise errors.unreachable(url, str(error) or type(error).__name__) from None
         return await cls(connection, is_ours=True).start()
 
     async def start(self) -> "AioPikaTransport":
@@ -71,7 +73,7 @@ class AioPikaTransport:
 
     @property
     def version(self) -> tuple[int, ...]:
-        return faults.read_version(self._publishing.connection.server_properties.get("version"))
+        return errors.read_version(self._publishing.connection.server_properties.get("version"))
 
     async def declare(self, declarations: list[Declaration]) -> None:
         channel = await self._channel(publisher_confirms=False)
@@ -86,14 +88,14 @@ class AioPikaTransport:
                     await _send(self._publishing, message)
                 except aiormq.PublishError:
                     self._is_broken = True  # Starting over declares the missing part again.
-                    raise Lost(f"no queue is bound to {message.exchange}") from None
+                    raise ConnectionLost(f"no queue is bound to {message.exchange}") from None
                 except aiormq.DeliveryError:
                     return
             del batch.unconfirmed[index]
 
         sends = [publish_one(*entry) for entry in batch.unconfirmed.items()]
-        errors = await asyncio.gather(*sends, return_exceptions=True)
-        for error in filter(None, errors):
+        failures = await asyncio.gather(*sends, return_exceptions=True)
+        for error in filter(None, failures):
             raise error
 
     async def ask(self, request: Message) -> bytes:
@@ -112,7 +114,7 @@ class AioPikaTransport:
 
     async def close(self) -> None:
         for owned in [self._connection] if self._is_ours else self._channels:
-            with contextlib.suppress(Lost), _as_lost():
+            with contextlib.suppress(ConnectionLost), _as_lost():
                 await asyncio.wait_for(owned.close(), CLOSE_TIMEOUT)
 
     async def _channel(self, **options: Any) -> Any:
@@ -177,6 +179,6 @@ def _as_lost() -> Iterator[None]:
         raise _lost(None) from None
 
 
-def _lost(error: BaseException | None) -> Lost:
+def _lost(error: BaseException | None) -> ConnectionLost:
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-    return Lost(str(error or "") or "the connection was lost", code)
+    return ConnectionLost(str(error or "") or "the connection was lost", code)

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from broker_sched.amqp import faults, topology
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp import errors, topology
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
@@ -99,9 +99,9 @@ class ClientSession:
                     try:
                         transport = await self._transport()
                         return read_response(op, await transport.ask(request))
-                    except Lost as lost:
-                        if lost.code == faults.ACCESS_REFUSED:
-                            raise faults.permission_refused(lost) from None
+                    except ConnectionLost as lost:
+                        if lost.code == errors.ACCESS_REFUSED:
+                            raise errors.permission_refused(lost) from None
                         self._declared = None, frozenset()
                         if transport is not None and not reads_only:
                             raise ServerUnavailable(
@@ -112,7 +112,7 @@ class ClientSession:
             if transport is None:
                 raise self.reconnector.unavailable(seconds) from None
             cause = (
-                faults.ALARM
+                errors.ALARM
                 if await transport.is_blocked()
                 else "is `broker-sched server` running?"
             )
@@ -158,9 +158,9 @@ class ClientSession:
                     "a queue refused a job, and may be full; the outcome is unknown",
                     submit.unconfirmed(),
                 )
-            except Lost as lost:
-                if lost.code == faults.ACCESS_REFUSED:
-                    raise faults.permission_refused(lost) from None
+            except ConnectionLost as lost:
+                if lost.code == errors.ACCESS_REFUSED:
+                    raise errors.permission_refused(lost) from None
                 submit.trouble = str(lost)
             await asyncio.sleep(_PAUSE)
 
@@ -172,10 +172,10 @@ class ClientSession:
                     try:
                         kind = self._settings.queue_type, transport.version
                         await transport.declare(topology.core(self._names, sorted(queues), *kind))
-                    except Lost as lost:
+                    except ConnectionLost as lost:
                         # A user who may only publish relies on what others have declared.
-                        if lost.code != faults.ACCESS_REFUSED:
-                            raise faults.declaration_refused(lost) from None
+                        if lost.code != errors.ACCESS_REFUSED:
+                            raise errors.declaration_refused(lost) from None
                     self._declared = transport, queues
         return transport
 
@@ -189,7 +189,7 @@ class ClientSession:
         unknown = f"the broker did not confirm {what} within {seconds:g} s; the outcome is unknown"
         if transport is not None and transport.is_open:
             if await transport.is_blocked():
-                return BrokerBlocked(f"{unknown}: {faults.ALARM}", ids)
+                return BrokerBlocked(f"{unknown}: {errors.ALARM}", ids)
             if not submit.trouble:
                 transport.abort()  # It may be frozen, and the next call should not wait on it too.
         if not submit.was_sent:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from broker_sched.amqp.connection import Channel, Connection, settle
-from broker_sched.amqp.faults import Lost
-from broker_sched.amqp.framing import Writer
+from broker_sched.amqp.connection import Channel, Connection, set_if_pending
+from broker_sched.amqp.errors import ConnectionLost
+from broker_sched.amqp.framing import FrameWriter
 from broker_sched.amqp.publisher import Batch, PublishingSession
 from broker_sched.amqp.reconnector import Closable
 from broker_sched.amqp.topology import Declaration
@@ -15,7 +15,7 @@ from broker_sched.protocol.message import Message
 
 
 class Transport(Closable, Protocol):
-    """Its methods raise `Lost`, whichever library is behind it."""
+    """Its methods raise `ConnectionLost`, whichever library is behind it."""
 
     @property
     def version(self) -> tuple[int, ...]: ...
@@ -35,11 +35,11 @@ class Answers:
     """The requests that wait on one reply channel."""
 
     def __init__(self) -> None:
-        self._waiting: dict[object, asyncio.Future[bytes | Lost]] = {}
+        self._waiting: dict[object, asyncio.Future[bytes | ConnectionLost]] = {}
 
     async def expect(self, request: Message, send: Callable[[], object]) -> bytes:
         key = request.properties["correlation_id"]
-        future: asyncio.Future[bytes | Lost] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[bytes | ConnectionLost] = asyncio.get_running_loop().create_future()
         self._waiting[key] = future
         try:
             if asyncio.iscoroutine(sending := send()):
@@ -47,17 +47,17 @@ class Answers:
             answer = await future
         finally:
             del self._waiting[key]
-        if isinstance(answer, Lost):
+        if isinstance(answer, ConnectionLost):
             raise answer
         return answer
 
     def give(self, correlation_id: object, body: bytes) -> None:
         if future := self._waiting.get(correlation_id):
-            settle(future, body)
+            set_if_pending(future, body)
 
-    def fail(self, lost: Lost) -> None:
+    def fail(self, lost: ConnectionLost) -> None:
         for future in self._waiting.values():
-            settle(future, lost)
+            set_if_pending(future, lost)
 
 
 class PikaTransport(PublishingSession):
@@ -84,13 +84,13 @@ class PikaTransport(PublishingSession):
 
     async def ask(self, request: Message) -> bytes:
         channel, answers = await self._reply_channel()
-        return await answers.expect(request, lambda: Writer(channel.pika).send([request]))
+        return await answers.expect(request, lambda: FrameWriter(channel.pika).send([request]))
 
     async def is_blocked(self) -> bool:
         return self.connection.blocked is not None
 
     def abort(self) -> None:
-        self.channel.fail(Lost("the broker stopped answering"))
+        self.channel.fail(ConnectionLost("the broker stopped answering"))
         self.connection.abort()
 
     async def _reply_channel(self) -> tuple[Channel, Answers]:

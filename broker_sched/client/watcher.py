@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from broker_sched.amqp.connection import settle
+from broker_sched.amqp.connection import set_if_pending
 from broker_sched.loops import BackgroundTasks
 from broker_sched.model.errors import (
     BrokerSchedError,
@@ -118,4 +118,4 @@ class Watcher:
 
     def _tell(self, job_id: str, answer: JobStatus | Exception) -> None:
         for future in self._waiting.get(job_id, ()):
-            settle(future, answer)
+            set_if_pending(future, answer)

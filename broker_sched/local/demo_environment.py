@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.app import App
 from broker_sched.local.broker import LocalBroker
 from broker_sched.local.install import DEFAULT_VERSION, rabbitmq_folders
@@ -33,7 +33,7 @@ def throwaway_app(console: Console, queues: list[str]) -> Iterator[App]:
 
             @stack.callback
             def clean_up() -> None:
-                with contextlib.suppress(Lost, ConfigError):
+                with contextlib.suppress(ConnectionLost, ConfigError):
                     remove_namespace(url, namespace, queues)
 
         yield App("demo", url=url, namespace=namespace, database_url=f"sqlite:///{folder}/jobs.db")

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 
 from broker_sched.amqp.connection import Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.topology import Exchange, Names, Queue
 from broker_sched.settings import Settings
 
@@ -28,7 +28,7 @@ def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
                     await channel.call(channel.pika.queue_delete, item.name)
                 elif isinstance(item, Exchange):
                     await channel.call(channel.pika.exchange_delete, item.name)
-            with contextlib.suppress(Lost):  # It may still be a server's exclusive one.
+            with contextlib.suppress(ConnectionLost):  # It may still be a server's exclusive one.
                 await channel.call(channel.pika.queue_delete, Names(namespace).server)
         finally:
             await connection.close()

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 
 from broker_sched.amqp.connection import Channel, Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.server.services.tracker import Tracker
 from broker_sched.server.services.worker_registry import WorkerRegistry
 
@@ -24,7 +24,7 @@ class BrokerSession:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1), self._asking:
                 for queue in queues:
-                    with contextlib.suppress(Lost):  # A missing queue closes the channel.
+                    with contextlib.suppress(ConnectionLost):  # A missing queue closes the channel.
                         found[queue] = await self._depth(queue)
         return found
 

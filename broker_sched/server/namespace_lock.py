@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from broker_sched.amqp import faults
+from broker_sched.amqp import errors
 from broker_sched.amqp.connection import Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.topology import Names
 from broker_sched.model.errors import ConfigError
 
@@ -33,12 +33,12 @@ async def claim(
                 channel.pika.basic_consume, names.server, lambda *_: None, auto_ack=True
             )
             return
-        except Lost as lost:
+        except ConnectionLost as lost:
             if lost.code not in (
-                faults.RESOURCE_LOCKED,
-                faults.PRECONDITION_FAILED,
+                errors.RESOURCE_LOCKED,
+                errors.PRECONDITION_FAILED,
             ):
-                raise faults.declaration_refused(lost) from None
+                raise errors.declaration_refused(lost) from None
         if not await _remove_if_unused(connection, names.server):
             await asyncio.sleep(0.1)
     raise AnotherServer(
@@ -54,6 +54,6 @@ async def _remove_if_unused(connection: Connection, queue: str) -> bool:
         if (await channel.call(channel.pika.queue_declare, queue, passive=True)).consumer_count:
             return False
         await channel.call(channel.pika.queue_delete, queue)
-    except Lost:
+    except ConnectionLost:
         return False
     return True

@@ -6,9 +6,9 @@ import logging
 import os
 import socket
 
-from broker_sched.amqp import faults
+from broker_sched.amqp import errors
 from broker_sched.amqp.connection import ChannelSession, Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
@@ -142,9 +142,9 @@ class Server:
         while True:
             try:
                 await self._serve(await self._reconnector.get())
-            except Lost as lost:
-                if lost.code == faults.ACCESS_REFUSED:
-                    raise faults.permission_refused(lost) from None
+            except ConnectionLost as lost:
+                if lost.code == errors.ACCESS_REFUSED:
+                    raise errors.permission_refused(lost) from None
                 log.warning("the server lost the broker: %s", lost)
             finally:
                 self._peers = self.context.broker = None

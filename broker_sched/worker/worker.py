@@ -9,9 +9,9 @@ import socket
 import time
 from collections.abc import Sequence
 
-from broker_sched.amqp import faults
+from broker_sched.amqp import errors
 from broker_sched.amqp.connection import ChannelSession, Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
@@ -226,10 +226,10 @@ class Worker:
                     self._report_running()
                     self._redeliveries.forget_old()
                     await wait_for(self._nudge, _TICK)
-            except Lost as lost:
+            except ConnectionLost as lost:
                 self._is_attached = False
-                if lost.code == faults.ACCESS_REFUSED:
-                    raise faults.permission_refused(lost) from None
+                if lost.code == errors.ACCESS_REFUSED:
+                    raise errors.permission_refused(lost) from None
                 log.warning("worker %s lost the broker: %s", self._name, lost)
                 is_refused = lost.code is not None
             await self._reconnector.close()
@@ -249,7 +249,7 @@ class Worker:
             await asyncio.sleep(_TICK)
 
     async def is_idle(self) -> bool:
-        with contextlib.suppress(Lost):
+        with contextlib.suppress(ConnectionLost):
             return self._intake is not None and not await self._intake.has_backlog()
         return False
 

@@ -13,7 +13,7 @@ import uvloop
 
 from broker_sched import BrokerBlocked, ConfigError
 from broker_sched.amqp.connection import Connection
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from tests.support.clients import either_client
 from tests.support.lab import Lab, until
 from tests.support.proxy import Proxy
@@ -99,7 +99,7 @@ def test_a_reset_behind_much_unread_data_is_a_lost_connection(lab):
         proxy.cut()
         (errors := select.poll()).register(stream, select.POLLERR)
         assert errors.poll(30_000)
-        with pytest.raises(Lost):  # noqa: PT012
+        with pytest.raises(ConnectionLost):  # noqa: PT012
             while True:
                 await asyncio.sleep(0.01)
                 await channel.ready_count(queue)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker_sched.amqp.connection import Connection
-from broker_sched.amqp.framing import Writer
+from broker_sched.amqp.framing import FrameWriter
 from broker_sched.protocol.message import Message
 
 bodies = st.binary(max_size=40) | st.sampled_from([131_063, 131_064, 131_065, 300_000]).map(bytes)
@@ -31,7 +31,7 @@ def test_messages_come_back_as_they_were_sent_however_the_stream_is_cut(lab):
         queue = (await channel.call(channel.pika.queue_declare, "", exclusive=True)).queue
         await channel.call(channel.pika.queue_bind, queue, exchange)
         await channel.consume(queue, lambda _, *delivery: arrived.put_nowait(delivery), 0)
-        Writer(channel.pika).send(messages)
+        FrameWriter(channel.pika).send(messages)
         for m in messages:
             as_given = pika.BasicProperties(**m.properties)
             channel.pika.basic_publish(m.exchange, m.routing_key, m.body, as_given)

@@ -16,7 +16,7 @@ from broker_sched.executors import plugin
 from broker_sched.executors.process.frames import Order, Report, Setup, line
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.states import Reason
-from broker_sched.processes import follow_parent
+from broker_sched.processes import die_with_parent
 from broker_sched.settings import Settings
 from broker_sched.tasks import loading
 from broker_sched.tasks.context import CurrentJob
@@ -80,7 +80,7 @@ class _Child:
 
 
 def main() -> None:
-    (descriptor,) = follow_parent()
+    (descriptor,) = die_with_parent()
     # systemd signals every process of a service, and the worker decides when a job stops.
     signal.signal(signal.SIGTERM, lambda *_: None)
     with socket.socket(fileno=int(descriptor)) as parent, asyncio.Runner() as loop:

@@ -6,7 +6,7 @@
 import asyncio
 from typing import Any
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.model import codec, workflow
 from broker_sched.model.errors import (
     BrokerUnavailable,
@@ -55,7 +55,7 @@ async def carry_out(context: Context, op: str, params: bytes) -> Any:
         return await getattr(_GROUPS[group], name)(context, checked)
     except (InvalidJob, BadData) as error:
         raise RequestFailed(str(error)) from None
-    except (Lost, BrokerUnavailable, SubmitUnconfirmed) as error:
+    except (ConnectionLost, BrokerUnavailable, SubmitUnconfirmed) as error:
         raise RequestFailed(f"the broker is not available: {error}", "unavailable") from None
     except ConfigError as error:
         log.error("%s failed: %s", op, error)

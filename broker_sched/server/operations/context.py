@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.topology import Names
 from broker_sched.client.session import ClientSession
 from broker_sched.client.submitting import MessageBuilder
@@ -54,7 +54,7 @@ class Context:
 
     async def caught_up(self) -> None:
         if self.broker is None:
-            raise Lost("the server is not connected")
+            raise ConnectionLost("the server is not connected")
         await self.broker.tracker.caught_up()
 
     async def catch_up(self) -> None:
@@ -69,7 +69,7 @@ class Context:
     async def freshen(self, seconds: float = 0.1) -> None:
         """So that an answer covers what was just submitted, unless the tracker is far behind."""
         if self.broker is not None and self.broker.tracker.lag < max(seconds, 1):
-            with contextlib.suppress(TimeoutError, Lost):
+            with contextlib.suppress(TimeoutError, ConnectionLost):
                 await asyncio.wait_for(self.caught_up(), seconds)
 
     async def depths(self, queues: Iterable[str]) -> dict[str, int]:

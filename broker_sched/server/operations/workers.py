@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from broker_sched.amqp.faults import Lost
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.protocol.requests import Nothing, Workers
 from broker_sched.server.operations.context import Context
 from broker_sched.store.queries import workers
@@ -11,6 +11,6 @@ from broker_sched.store.queries import workers
 
 async def list_(context: Context, params: Nothing) -> Workers:
     if context.broker is not None:
-        with contextlib.suppress(TimeoutError, Lost):
+        with contextlib.suppress(TimeoutError, ConnectionLost):
             await asyncio.wait_for(context.broker.roster.feed.settled(), 0.1)
     return Workers(await context.database.read(workers.listed))

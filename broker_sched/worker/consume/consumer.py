@@ -16,7 +16,7 @@ import pika
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.connection import Channel
-from broker_sched.amqp.framing import Writer
+from broker_sched.amqp.framing import FrameWriter
 from broker_sched.amqp.topology import Names
 from broker_sched.protocol.message import anchor, is_anchor
 from broker_sched.worker.consume.prefetch import MOST_EXTRA, SLOW, PrefetchPolicy
@@ -210,14 +210,14 @@ class Intake:
                 queue, None
             ):  # Now that the queue is known to exist.
                 self._channel.check_open()
-                Writer(self._channel.pika).send([message])
+                FrameWriter(self._channel.pika).send([message])
         self._prefetch = prefetch
         if several:
             await self.has_backlog()
 
     async def _cancel(self) -> None:
         prefetch, self._prefetch = self._prefetch, 0
-        with self.acks.held_back() if self._is_quorum else contextlib.nullcontext():
+        with self.acks.deferred() if self._is_quorum else contextlib.nullcontext():
             while self._consumers:
                 consumer, queue = self._consumers.popitem()
                 if self._is_quorum:

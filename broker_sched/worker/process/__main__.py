@@ -15,7 +15,7 @@ from broker_sched import logs
 from broker_sched.builtin.http.plugin import LOOPBACK
 from broker_sched.loops import first_of
 from broker_sched.model.errors import BrokerSchedError
-from broker_sched.processes import follow_parent
+from broker_sched.processes import die_with_parent
 from broker_sched.tasks import loading
 from broker_sched.worker.process.recycling import until_worn_out
 from broker_sched.worker.process.supervisor import CANNOT_WORK, HURRY, RECYCLED, WorkerOptions
@@ -66,7 +66,7 @@ async def _run(
 
 
 def main() -> int:
-    given, pulse_to = follow_parent()
+    given, pulse_to = die_with_parent()
     options = msgspec.json.decode(given, type=WorkerOptions)
     try:
         locator = loading.parse(options.app)

@@ -13,7 +13,7 @@ PRECONDITION_FAILED = 406
 ALARM = "the broker blocks publishers, because it is low on memory or disk"
 
 
-class Lost(Exception):
+class ConnectionLost(Exception):
     """A connection or channel is gone. `code` is set if the broker closed just the channel."""
 
     def __init__(self, message: str, code: int | None = None) -> None:
@@ -27,8 +27,8 @@ def address(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def unreachable(url: str, cause: str) -> Lost:
-    return Lost(f"cannot reach the broker at {address(url)}: {cause}")
+def unreachable(url: str, cause: str) -> ConnectionLost:
+    return ConnectionLost(f"cannot reach the broker at {address(url)}: {cause}")
 
 
 def login_refused(url: str) -> ConfigError:
@@ -54,7 +54,7 @@ def vhost_refused(url: str) -> ConfigError:
     )
 
 
-def declaration_refused(lost: Lost) -> Exception:
+def declaration_refused(lost: ConnectionLost) -> Exception:
     if lost.code == PRECONDITION_FAILED:
         return ConfigError(
             f"a queue or exchange exists with other arguments ({lost}). Nothing was changed. "
@@ -64,7 +64,7 @@ def declaration_refused(lost: Lost) -> Exception:
     return permission_refused(lost) if lost.code == ACCESS_REFUSED else lost
 
 
-def permission_refused(lost: Lost) -> ConfigError:
+def permission_refused(lost: ConnectionLost) -> ConfigError:
     return ConfigError(f"the broker's user lacks a permission ({lost})")
 
 
