@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import browse, chart, costs, memory, peers, upkeep, waiting
+from benchmarks import browse, chart, costs, memory, peers, waiting, worker_health
 from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
@@ -16,8 +16,8 @@ BENCHMARKS = {
     **{f.__name__: f for f in (costs.overhead, costs.confirm, costs.tracker)},
     **{f.__name__: f for f in (costs.quorum, costs.tracing, costs.scaling)},
     "memory": memory.run,
-    "leak": upkeep.leak,
-    "probe": upkeep.probe,
+    "leak": worker_health.leak,
+    "probe": worker_health.probe,
     "browse": browse.run,
     "help": costs.help_text,
     "timed": waiting.timed,

@@ -9,7 +9,7 @@ import time
 import httpx
 import sqlalchemy as sa
 
-from benchmarks.rig import Rig, until
+from benchmarks.harness import Rig, until
 from broker_sched.model.times import spell
 from broker_sched.store import schema
 from tests.support.postgres import Postgres

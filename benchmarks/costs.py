@@ -11,8 +11,8 @@ import pika
 import psutil
 
 from benchmarks import races
+from benchmarks.harness import Rig, open_channel, until
 from benchmarks.peers import ROUNDS
-from benchmarks.rig import Rig, open_channel, until
 from tests.support.httpd import Httpd
 from tests.support.postgres import Postgres
 

@@ -2,7 +2,7 @@
 
 import psutil
 
-from benchmarks.rig import Rig, peak_megabytes, until
+from benchmarks.harness import Rig, peak_megabytes, until
 
 
 def run(url):

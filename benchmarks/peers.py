@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from benchmarks import races
-from benchmarks.rig import Rig
+from benchmarks.harness import Rig
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 MODULES = {

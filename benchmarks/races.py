@@ -9,7 +9,7 @@ import uuid
 
 import psutil
 
-from benchmarks.rig import open_channel, peak_megabytes, until
+from benchmarks.harness import open_channel, peak_megabytes, until
 from tests.support.ports import free_port
 
 OURS = "ours"

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from benchmarks.rig import Rig, open_channel, peak_megabytes, until
+from benchmarks.harness import Rig, open_channel, peak_megabytes, until
 from broker_sched import InvalidJob
 from broker_sched.model.workflow import MOST_STEPS
 

@@ -8,7 +8,7 @@ import pika
 
 from benchmarks.contenders import stopwatch
 from benchmarks.contenders.stopwatch import QUEUE
-from benchmarks.rig import open_channel
+from benchmarks.harness import open_channel
 
 _TASKS = {"noop": stopwatch.tick, "stamp": stopwatch.stamp, "ready": stopwatch.ready}
 _PROPERTIES = pika.BasicProperties(delivery_mode=2, priority=4)

@@ -11,10 +11,10 @@ from broker_sched.cli import (
     jobs,
     local,
     plugins,
+    programs,
     queues,
     runs,
     schedules,
-    services,
     submit,
     workers,
 )
@@ -41,7 +41,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(local.demo, local.dev, services.worker, services.server, services.setup),
+        *(local.demo, local.dev, programs.worker, programs.server, programs.setup),
         *(submit.submit, jobs.jobs, dead.dead, runs.runs, schedules.schedules, queues.queues),
         *(workers.workers, plugins.plugins, doctor.doctor),
     ],

@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker_sched.model.errors import RequestFailed
 from broker_sched.settings import PREFIX, Settings
+from broker_sched.web.errors import is_for_programs, refusal
 from broker_sched.web.health import PROBES
-from broker_sched.web.listening import is_loopback
-from broker_sched.web.refusals import is_for_programs, refusal
+from broker_sched.web.listener import is_loopback
 
 LOGIN_SECONDS = 7 * 86400
 

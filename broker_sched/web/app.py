@@ -7,9 +7,9 @@ from starlette.requests import ClientDisconnect
 from broker_sched.model.errors import RequestFailed
 from broker_sched.web import api, dashboard, health, openapi, timed_calls
 from broker_sched.web.access import Guard
-from broker_sched.web.bodies import BodyLimit
+from broker_sched.web.body_limit import BodyLimit
 from broker_sched.web.bridge import Bridge
-from broker_sched.web.refusals import refusal
+from broker_sched.web.errors import refusal
 
 
 def make_app(bridge: Bridge) -> FastAPI:

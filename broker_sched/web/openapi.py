@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from broker_sched.hooks.loading import version
 from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.web.api import json_response
-from broker_sched.web.refusals import STATUSES, Refused
+from broker_sched.web.errors import STATUSES, Refused
 from broker_sched.web.routes import BASE, ROUTES, Route
 from broker_sched.web.timed_calls import TimedCall, TimedCallStatus
 

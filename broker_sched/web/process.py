@@ -13,7 +13,7 @@ import uvloop
 from broker_sched.loops import LoopThread, first_of
 from broker_sched.server.server import Server
 from broker_sched.tasks.loading import BaseApp
-from broker_sched.web.listening import address_of, listen
+from broker_sched.web.listener import address_of, listen
 
 log = logging.getLogger("broker_sched.server")
 
@@ -25,7 +25,7 @@ async def run_server(app: BaseApp, ready: Callable[[str | None], None] = lambda 
         stack.push_async_callback(server.close)
         listener = listen(app._settings)
         if listener is not None:
-            from broker_sched.web.serving import serving  # FastAPI takes a while to import.
+            from broker_sched.web.http_server import serving  # FastAPI takes a while to import.
 
             await stack.enter_async_context(
                 serving(stack.enter_context(listener), server, app._settings)

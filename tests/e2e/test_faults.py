@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.faults import checker, harms, trial
+from tests.faults import checker, injectors, scenario
 from tests.faults.checker import Execution
-from tests.faults.world import World
+from tests.faults.deployment import World
 from tests.support.cluster import cluster
 from tests.support.lab import RABBITMQ, Lab, until
 
@@ -21,22 +21,27 @@ def on_the_shared_broker(lab):
 
 
 def test_with_no_fault_nothing_runs_twice_and_no_limit_is_overshot(lab):
-    verdict = trial.run(on_the_shared_broker(lab), [], jobs=1000)
+    verdict = scenario.run(on_the_shared_broker(lab), [], jobs=1000)
     assert not verdict.breaches
     assert verdict.figures["duplicate executions"] == verdict.figures["overshot limits"] == 0
 
 
 def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
-    chosen = [harms.kill_worker, harms.fill_disk, harms.kill_server, harms.kill_broker]
+    chosen = [
+        injectors.kill_worker,
+        injectors.fill_disk,
+        injectors.kill_server,
+        injectors.kill_broker,
+    ]
     with private_broker() as node, Lab(node.url, tmp_path) as lab:
-        assert not trial.run(World(lab, [node]), chosen, jobs=1000, rate=50).breaches
+        assert not scenario.run(World(lab, [node]), chosen, jobs=1000, rate=50).breaches
 
 
 @pytest.mark.slow
 def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
-    chosen = [harms.kill_broker, harms.restart_postgres, harms.cut_connections]
+    chosen = [injectors.kill_broker, injectors.restart_postgres, injectors.cut_connections]
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
-        assert not trial.run(World(lab, nodes, postgres), chosen, jobs=500, rate=30).breaches
+        assert not scenario.run(World(lab, nodes, postgres), chosen, jobs=500, rate=30).breaches
 
 
 @pytest.mark.slow
@@ -74,7 +79,7 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
                 return
 
     lab.variables["ACKNOWLEDGE_EARLY"] = "1"
-    verdict = trial.run(on_the_shared_broker(lab), [kill_busy_workers], jobs=200, patience=5)
+    verdict = scenario.run(on_the_shared_broker(lab), [kill_busy_workers], jobs=200, patience=5)
     assert verdict.breaches["lost"]
 
 

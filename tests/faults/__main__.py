@@ -11,8 +11,8 @@ from random import Random
 import click
 
 from broker_sched.local.broker import LocalBroker
-from tests.faults import harms, trial
-from tests.faults.world import World
+from tests.faults import injectors, scenario
+from tests.faults.deployment import World
 from tests.support.cluster import cluster
 from tests.support.lab import RABBITMQ, Lab
 from tests.support.postgres import Postgres
@@ -41,8 +41,8 @@ def main(jobs, faults, seed, only):
         with contextlib.ExitStack() as stack:
             nodes, postgres = _STAGES[name](stack, folder)
             world = World(stack.enter_context(Lab(nodes[0].url, folder)), nodes, postgres)
-            chosen = harms.in_turn(world, Random(seed), faults // 2)
-            verdict = trial.run(world, chosen, jobs=jobs // 2, seed=seed)
+            chosen = injectors.in_turn(world, Random(seed), faults // 2)
+            verdict = scenario.run(world, chosen, jobs=jobs // 2, seed=seed)
             with contextlib.redirect_stdout(io.StringIO()):  # A lab prints its logs.
                 stack.close()
         for figure, value in verdict.figures.items():

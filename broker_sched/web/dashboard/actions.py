@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.times import read_duration, spell
 from broker_sched.web.bridge import call
+from broker_sched.web.dashboard.formatting import counted, url
 from broker_sched.web.dashboard.forms import job_filter, read_form, typed_filter
 from broker_sched.web.dashboard.pages import schedule_page
 from broker_sched.web.dashboard.rendering import go_to, page, within_site
-from broker_sched.web.dashboard.wording import counted, url
 
 _ON_ONE = {
     "jobs.cancel": None,

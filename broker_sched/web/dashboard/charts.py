@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from broker_sched.protocol.fleet import Point, Stats
-from broker_sched.web.dashboard.wording import duration, number
+from broker_sched.web.dashboard.formatting import duration, number
 
 
 class Bar(NamedTuple):

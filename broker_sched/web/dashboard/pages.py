@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from broker_sched.model.errors import RequestFailed
 from broker_sched.web.bridge import bridge_of, call
 from broker_sched.web.dashboard import charts, graph
+from broker_sched.web.dashboard.formatting import url
 from broker_sched.web.dashboard.forms import job_filter, typed_filter
 from broker_sched.web.dashboard.rendering import go_to, page
-from broker_sched.web.dashboard.wording import url
 
 _WINDOWS = {"10 min": 600, "1 h": 3600, "24 h": 86_400}
 

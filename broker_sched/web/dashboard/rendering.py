@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from broker_sched.model.states import State
 from broker_sched.web.bridge import bridge_of
-from broker_sched.web.dashboard import wording
+from broker_sched.web.dashboard import formatting
 
 REFRESH_HEADER = "x-refresh"
 _NOTICE = "broker_sched_notice"
@@ -23,8 +23,8 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 for _name in ("duration", "when", "exact", "took", "number", "counted", "data"):
-    _templates.filters[_name] = getattr(wording, _name)
-_templates.globals.update(url=wording.url, STATES=list(State))
+    _templates.filters[_name] = getattr(formatting, _name)
+_templates.globals.update(url=formatting.url, STATES=list(State))
 
 
 def page(request: Request, name: str, code: int = 200, /, **values: Any) -> Response:

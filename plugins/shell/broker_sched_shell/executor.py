@@ -7,7 +7,7 @@ from typing import Any
 
 from broker_sched import GiveUp
 from broker_sched.hooks import Execution, WorkerInfo
-from broker_sched_shell import group
+from broker_sched_shell import process_group
 from broker_sched_shell.commands import Command
 
 _PREFIX = "BROKER_SCHED_"
@@ -29,7 +29,9 @@ class ShellExecutor:
         argv, stdin = command.fill(*execution.arguments())
         env = _environment(execution) | dict(command.env)
         try:
-            ending = await group.run(argv, stdin, command.max_output, cwd=command.cwd, env=env)
+            ending = await process_group.run(
+                argv, stdin, command.max_output, cwd=command.cwd, env=env
+            )
         except OSError as error:
             kind = GiveUp if error.errno == errno.E2BIG else ProgramFailed
             raise kind(f"{argv[0]} did not start: {error}") from None
@@ -55,7 +57,7 @@ def _environment(execution: Execution) -> dict[str, str]:
     return inherited | {f"{_PREFIX}JOB_ID": job_id, f"{_PREFIX}ATTEMPT": str(job.attempt)}
 
 
-def _describe(ending: group.Ending) -> str:
+def _describe(ending: process_group.Ending) -> str:
     how = f"exited with code {ending.code}"
     if ending.code < 0:
         how = f"was killed by signal {-ending.code} ({signal.strsignal(-ending.code)})"

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from broker_sched.hooks import Submission
 from broker_sched_triage import rules
-from broker_sched_triage.case import Case, deadline_of, payload_of, starts_in
+from broker_sched_triage.cache import Memo
 from broker_sched_triage.decision import Advice, Source
-from broker_sched_triage.load import Gauge, Load
-from broker_sched_triage.memo import Memo
+from broker_sched_triage.facts import Case, deadline_of, payload_of, starts_in
+from broker_sched_triage.queue_load import Gauge, Load
 from broker_sched_triage.settings import Settings
 
 if TYPE_CHECKING:

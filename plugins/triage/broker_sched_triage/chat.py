@@ -11,8 +11,8 @@ import httpx
 import msgspec
 from msgspec import Meta
 
-from broker_sched_triage.case import Case
 from broker_sched_triage.decision import Advice
+from broker_sched_triage.facts import Case
 from broker_sched_triage.settings import Settings
 
 log = logging.getLogger("broker_sched.triage")

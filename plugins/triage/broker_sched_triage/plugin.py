@@ -10,8 +10,8 @@ from broker_sched import Priority
 from broker_sched.hooks import Submission, hookimpl
 from broker_sched_triage import rules
 from broker_sched_triage.adviser import Adviser, Batch
-from broker_sched_triage.case import Case, deadline_of
 from broker_sched_triage.decision import decide
+from broker_sched_triage.facts import Case, deadline_of
 from broker_sched_triage.settings import load
 
 log = logging.getLogger("broker_sched.triage")

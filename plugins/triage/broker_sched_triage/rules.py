@@ -1,8 +1,8 @@
 """What decides when the model does not."""
 
 from broker_sched import Priority
-from broker_sched_triage.case import Case
 from broker_sched_triage.decision import Advice
+from broker_sched_triage.facts import Case
 
 _SOON = 60
 _LONG_WAIT = 600

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from broker_sched_triage import Triage, chat, cli, memo
+from broker_sched_triage import Triage, cache, chat, cli
 from click.testing import CliRunner
 
 from broker_sched import App, Client, ConfigError, Job
@@ -87,7 +87,7 @@ def api(_no_outside_settings, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0)
-    for module in (memo, chat):
+    for module in (cache, chat):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now)
     return clock
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from broker_sched import Job
 from broker_sched.hooks import mask
-from broker_sched_triage.load import Load
+from broker_sched_triage.queue_load import Load
 
 # In bytes, since no token is shorter than one. They keep the prompt under 500 tokens.
 _LONGEST_TASK = 60

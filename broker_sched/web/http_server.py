@@ -14,7 +14,7 @@ from broker_sched.server.server import Server
 from broker_sched.settings import Settings
 from broker_sched.web.app import make_app
 from broker_sched.web.bridge import Bridge
-from broker_sched.web.listening import address_of
+from broker_sched.web.listener import address_of
 
 log = logging.getLogger("broker_sched.server")
 

@@ -5,7 +5,7 @@ import re
 import httpx
 import psutil
 
-from benchmarks.rig import Rig, until
+from benchmarks.harness import Rig, until
 from tests.support.proxy import Proxy
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from broker_sched import BrokerSchedError
 from broker_sched.hooks import Submission
-from broker_sched_triage.memo import Memo
+from broker_sched_triage.cache import Memo
 
 _WINDOW = 60
 _KEEP = 2
