@@ -115,7 +115,7 @@ class LocalBroker:
     def _configure(self) -> int:
         # Both stay the same between starts, so that other programs can keep the URL.
         password = self._remembered("password", secrets.token_hex(16))
-        port, node_port, mapper_port = _free_ports(int(self._remembered("port", "0")), 0, 0)
+        port, node_port, mapper_port = free_ports(int(self._remembered("port", "0")), 0, 0)
         (self._home / "port").write_text(str(port))
         self.url = f"amqp://{_USER}:{password}@127.0.0.1:{port}/%2F"
         (self._home / "enabled_plugins").write_text("[].\n")
@@ -168,7 +168,7 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _free_ports(*wishes: int) -> list[int]:
+def free_ports(*wishes: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         ports = []
         for wish in wishes:

@@ -28,7 +28,7 @@ _MAILS = {
     "shipping notice": Priority.HIGH,
     "password reset": Priority.CRITICAL,
 }
-_NINE_JOBS = {
+NINE_JOBS = {
     "A": "",
     "B": "",
     "C": "A",
@@ -99,7 +99,7 @@ def _play_workflow(app: App, console: Console) -> dict[str, bool]:
         time.sleep(1)
 
     flow = Workflow("nine-jobs")
-    for name, parents in _NINE_JOBS.items():
+    for name, parents in NINE_JOBS.items():
         flow.step(name, work, name).after(*parents)
     console.print("" if console.is_terminal else "\n")
     console.print("Now a workflow of nine 1 s jobs, on four slots.\n")

@@ -9,7 +9,7 @@ import pytest
 
 from tests.faults import checker, injectors, scenario
 from tests.faults.checker import Execution
-from tests.faults.deployment import World
+from tests.faults.deployment import Deployment
 from tests.support.cluster import cluster
 from tests.support.lab import RABBITMQ, Lab, until
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def on_the_shared_broker(lab):
-    return World(lab, [SimpleNamespace(url=lab.url)])
+    return Deployment(lab, [SimpleNamespace(url=lab.url)])
 
 
 def test_with_no_fault_nothing_runs_twice_and_no_limit_is_overshot(lab):
@@ -34,14 +34,16 @@ def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
         injectors.kill_broker,
     ]
     with private_broker() as node, Lab(node.url, tmp_path) as lab:
-        assert not scenario.run(World(lab, [node]), chosen, jobs=1000, rate=50).breaches
+        assert not scenario.run(Deployment(lab, [node]), chosen, jobs=1000, rate=50).breaches
 
 
 @pytest.mark.slow
 def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
     chosen = [injectors.kill_broker, injectors.restart_postgres, injectors.cut_connections]
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
-        assert not scenario.run(World(lab, nodes, postgres), chosen, jobs=500, rate=30).breaches
+        assert not scenario.run(
+            Deployment(lab, nodes, postgres), chosen, jobs=500, rate=30
+        ).breaches
 
 
 @pytest.mark.slow
@@ -79,7 +81,9 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
                 return
 
     lab.variables["ACKNOWLEDGE_EARLY"] = "1"
-    verdict = scenario.run(on_the_shared_broker(lab), [kill_busy_workers], jobs=200, patience=5)
+    verdict = scenario.run(
+        on_the_shared_broker(lab), [kill_busy_workers], jobs=200, stall_timeout=5
+    )
     assert verdict.breaches["lost"]
 
 

@@ -12,7 +12,7 @@ import click
 
 from broker_sched.local.broker import LocalBroker
 from tests.faults import injectors, scenario
-from tests.faults.deployment import World
+from tests.faults.deployment import Deployment
 from tests.support.cluster import cluster
 from tests.support.lab import RABBITMQ, Lab
 from tests.support.postgres import Postgres
@@ -40,9 +40,9 @@ def main(jobs, faults, seed, only):
         print(f"\n== {name}, seed {seed}; the logs are in {folder} until it passes", flush=True)
         with contextlib.ExitStack() as stack:
             nodes, postgres = _STAGES[name](stack, folder)
-            world = World(stack.enter_context(Lab(nodes[0].url, folder)), nodes, postgres)
-            chosen = injectors.in_turn(world, Random(seed), faults // 2)
-            verdict = scenario.run(world, chosen, jobs=jobs // 2, seed=seed)
+            deployment = Deployment(stack.enter_context(Lab(nodes[0].url, folder)), nodes, postgres)
+            chosen = injectors.shuffled(deployment, Random(seed), faults // 2)
+            verdict = scenario.run(deployment, chosen, jobs=jobs // 2, seed=seed)
             with contextlib.redirect_stdout(io.StringIO()):  # A lab prints its logs.
                 stack.close()
         for figure, value in verdict.figures.items():

@@ -10,60 +10,64 @@ import time
 _SECONDS = (0.5, 2, 4, 12)
 
 
-def kill_worker(world, random):
+def kill_worker(deployment, random):
     """Its process alone, or with its supervisor."""
-    worker = random.choice(world.workers)
+    worker = random.choice(deployment.workers)
     with contextlib.suppress(ProcessLookupError):
         os.kill(random.choice([worker.popen.pid, *worker.descendants()[:1]]), signal.SIGKILL)
 
 
-def kill_server(world, random):
-    random.choice(world.servers).stop(signal.SIGKILL)
+def kill_server(deployment, random):
+    random.choice(deployment.servers).stop(signal.SIGKILL)
 
 
-def freeze_worker(world, random):
-    with random.choice(world.workers).frozen():
+def freeze_worker(deployment, random):
+    with random.choice(deployment.workers).frozen():
         time.sleep(random.choice(_SECONDS))
 
 
-def freeze_server(world, random):
-    with random.choice(world.servers).frozen():
+def freeze_server(deployment, random):
+    with random.choice(deployment.servers).frozen():
         time.sleep(random.choice(_SECONDS))
 
 
-def kill_broker(world, random):
+def kill_broker(deployment, random):
     """The only node, or one of three."""
-    (node := random.choice(world.nodes)).kill()
-    if world.nodes[1:]:
-        world.until_recovered()  # The work must go on without it.
+    (node := random.choice(deployment.nodes)).kill()
+    if deployment.nodes[1:]:
+        deployment.until_recovered()  # The work must go on without it.
     node.start()
 
 
-def memory_alarm(world, random):
-    (node := random.choice(world.nodes)).rabbitmqctl("set_vm_memory_high_watermark", "0.00001")
+def memory_alarm(deployment, random):
+    (node := random.choice(deployment.nodes)).rabbitmqctl("set_vm_memory_high_watermark", "0.00001")
     time.sleep(random.choice(_SECONDS))
     node.rabbitmqctl("set_vm_memory_high_watermark", "0.6")
 
 
-def cut_connections(world, random):
-    random.choice(world.proxies).cut()
+def cut_connections(deployment, random):
+    random.choice(deployment.proxies).cut()
 
 
-def freeze_connections(world, random):
-    (proxy := random.choice(world.proxies)).freeze()
+def freeze_connections(deployment, random):
+    (proxy := random.choice(deployment.proxies)).freeze()
     time.sleep(max(_SECONDS))
     proxy.cut(only_frozen=True)
 
 
-def restart_postgres(world, random):
-    world.postgres.stop()
+def restart_postgres(deployment, random):
+    deployment.postgres.stop()
     time.sleep(random.choice(_SECONDS))
-    world.postgres.start()
+    deployment.postgres.start()
 
 
-def fill_disk(world, random):
+def fill_disk(deployment, random):
     """With no disk of its own, a limit on the size of its files makes the server's writes fail."""
-    with _full(world.disk) if world.disk else _unable_to_write(world.servers[0].popen.pid):
+    with (
+        _full(deployment.disk)
+        if deployment.disk
+        else _unable_to_write(deployment.servers[0].popen.pid)
+    ):
         time.sleep(random.choice(_SECONDS[2:]))
 
 
@@ -83,13 +87,13 @@ def _unable_to_write(pid):
     resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
 
 
-def in_turn(world, random, count):
+def shuffled(deployment, random, count):
     """Every kind comes once before any comes again."""
     kinds = [kill_worker, kill_server, freeze_worker, freeze_server, kill_broker, memory_alarm]
     kinds += [
         cut_connections,
         freeze_connections,
-        restart_postgres if world.postgres else fill_disk,
+        restart_postgres if deployment.postgres else fill_disk,
     ]
     rounds = [random.sample(kinds, len(kinds)) for _ in range(0, count, len(kinds))]
     return [kind for each in rounds for kind in each][:count]

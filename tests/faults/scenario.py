@@ -17,16 +17,16 @@ _JOBS = """SELECT id, task, state, attempt, reason, result, tick,
     step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
 
 
-def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
+def run(deployment, harms, *, jobs, seed=1, rate=200, stall_timeout=90):
     """The load lasts until the faults are over and at least `jobs` are confirmed."""
-    lab, random, windows, resent = world.lab, Random(seed), [], 0
-    world.until_recovered()
+    lab, random, windows, resent = deployment.lab, Random(seed), [], 0
+    deployment.until_recovered()
     with Load(lab, seed, rate).running() as load:
         for harm in harms:
             time.sleep(random.uniform(2, 5))  # Also lets a node write down its new queues.
             began = time.time()
-            harm(world, random)
-            world.until_recovered()
+            harm(deployment, random)
+            deployment.until_recovered()
             windows.append((began, time.time()))
             print(
                 f"{harm.__name__}: {time.time() - began:.1f} s; {len(load.jobs):,} jobs", flush=True
@@ -38,19 +38,19 @@ def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
         poolclass=sa.NullPool,
     )
     with engine.connect() as store:
-        if left := _until_finished(world, store, min(patience, 10)):
+        if left := _until_finished(deployment, store, min(stall_timeout, 10)):
             # A dying broker may have passed on an unconfirmed job's copy, and lost the job.
             for job_id in load.unconfirmed & set(store.scalars(sa.text(_QUEUED))):
                 resent += lab.client.request("jobs.resend", {"ids": [job_id]}, timeout=60)["count"]
-            left = _until_finished(world, store, patience)
-        for process in world.workers + world.servers:
+            left = _until_finished(deployment, store, stall_timeout)
+        for process in deployment.workers + deployment.servers:
             process.stop()
         rows = {row.id: row for row in store.execute(sa.text(_JOBS))}
         runs = dict(store.execute(sa.text("SELECT id, state FROM runs")).all())
     executions = checker.read_ledger(lab.folder / "executions")
     verdict = checker.check(load, executions, rows, runs, windows)
     verdict.breach("unfinished rows in the store", [left] if left else [])
-    verdict.breach("a process crashed", world.crashes())
+    verdict.breach("a process crashed", deployment.crashes())
     verdict.breach("stuck in a queue", _held(lab).items())
     verdict.figures["unconfirmed jobs resent"] = resent
     verdict.figures["faults"] = len(windows)
@@ -59,14 +59,14 @@ def run(world, harms, *, jobs, seed=1, rate=200, patience=90):
     return verdict
 
 
-def _until_finished(world, store, patience):
+def _until_finished(deployment, store, stall_timeout):
     """Returns how many rows were left when it gave up for lack of progress."""
     least, deadline = float("inf"), 0
     while True:
-        world.revive()
+        deployment.revive()
         left = store.scalar(sa.text(_UNFINISHED))
-        if (total := left + sum(_held(world.lab).values())) < least:
-            least, deadline = total, time.time() + patience
+        if (total := left + sum(_held(deployment.lab).values())) < least:
+            least, deadline = total, time.time() + stall_timeout
         if not total or time.time() > deadline:
             return left
         time.sleep(0.5)

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from broker_sched.local.demo import _NINE_JOBS
+from broker_sched.local.demo import NINE_JOBS
 from tests.support.httpd import Httpd
 from tests.support.jaeger import Jaeger
 from tests.support.lab import Lab, until
@@ -17,7 +17,7 @@ NINE_JOBS = {
     "name": "nine-jobs",
     "steps": {
         name: {"task": "sleep", "args": [name, 0.1], "after": list(parents)}
-        for name, parents in _NINE_JOBS.items()
+        for name, parents in NINE_JOBS.items()
     },
 }
 
@@ -264,7 +264,7 @@ def test_a_run_is_one_trace_whose_steps_link_to_their_parents(fleet, collector):
         "broker_sched.state": "succeeded",
     }
     steps = {span.attributes["broker_sched.step"]: span for span in attempts(rest)}
-    for name, parents in _NINE_JOBS.items():
+    for name, parents in NINE_JOBS.items():
         assert (steps[name].parent, steps[name].links) == (run.id, {steps[p].id for p in parents})
         assert run.start < steps[name].start < steps[name].end < run.end
     assert summary["trace_id"] == fleet.ended(f"{summary['id']}/I")["trace_id"] == trace_id
@@ -333,14 +333,14 @@ def test_jaeger_shows_the_nine_jobs_as_one_trace(lab):
     named = {span["operationName"]: span for span in spans.values()}
     run = named["run nine-jobs"]
     assert (run["service"], parent(run)) == ("broker-sched-server", None)
-    steps = {name: parent(named[f"sleep [{name}]"]) for name in _NINE_JOBS}
+    steps = {name: parent(named[f"sleep [{name}]"]) for name in NINE_JOBS}
     for name, step in steps.items():
         assert (step["service"], parent(step)) == ("broker-sched-worker", run)
         assert (step["operationName"], step["tags"]["broker_sched.step"]) == (
             "process default",
             name,
         )
-        for earlier in map(steps.get, _NINE_JOBS[name]):
+        for earlier in map(steps.get, NINE_JOBS[name]):
             assert earlier["startTime"] + earlier["duration"] <= step["startTime"]
 
 

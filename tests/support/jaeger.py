@@ -5,7 +5,7 @@ import subprocess
 
 import httpx
 
-from broker_sched.local.broker import _free_ports
+from broker_sched.local.broker import free_ports
 from broker_sched.local.install import installed
 from tests.support.lab import missing, until
 
@@ -29,7 +29,7 @@ class Jaeger:
             program = installed("Jaeger", "jaeger-all-in-one", "1.31") / "bin/jaeger-all-in-one"
         except Exception as error:  # rattler's exceptions have no common base.
             missing(f"Jaeger could not be downloaded from conda-forge: {error}")
-        places = [f"127.0.0.1:{port}" for port in _free_ports(*[0] * len(_LISTENERS))]
+        places = [f"127.0.0.1:{port}" for port in free_ports(*[0] * len(_LISTENERS))]
         flags = [f"--{flag}={place}" for flag, place in zip(_LISTENERS, places, strict=True)]
         self.url, zipkin, self._admin = (f"http://{place}" for place in places[:3])
         self.variables = {
