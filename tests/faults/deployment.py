@@ -11,7 +11,7 @@ from tests.support.proxy import Proxy
 WORKERS = 3
 
 
-class World:
+class Deployment:
     def __init__(self, lab, nodes, postgres=None):
         """With PostgreSQL there are two servers, and with several nodes the queues are quorum."""
         self.lab, self.nodes, self.postgres = lab, nodes, postgres
