@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from broker_sched import ConfigError
 from broker_sched.cli.main import main
 from broker_sched.local.broker import LocalBroker
-from tests.support.lab import RABBITMQ, Lab, missing
+from tests.support.lab import RABBITMQ, Lab, Workspace, missing
 from tests.support.postgres import Postgres
 
 settings.register_profile(
@@ -87,6 +87,12 @@ def broker_url(private_broker):
     else:
         with private_broker() as broker:
             yield broker.url
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    with Workspace(tmp_path) as workspace:
+        yield workspace
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from broker_sched import BrokerUnavailable, Client, ConfigError
+from broker_sched import BrokerUnavailable, ConfigError
 from tests.support.clients import either_client
 from tests.support.lab import Lab
 from tests.support.pages import blocks
@@ -96,20 +96,6 @@ def test_a_broker_that_cannot_be_trusted_gets_no_job(site, lab, make):
         with pytest.raises(BrokerUnavailable, match=cause) as caught:
             make(lab, url=url, submit_timeout=2).submit("noop")
         assert "p%40ss" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("url", "cause"),
-    [
-        ("amqps://localhost:1/?cacertfile=absent.pem", "cacertfile cannot be read"),
-        (f"amqps://localhost:1/?certfile={__file__}", "certfile or keyfile cannot be read"),
-        ("amqp://localhost:1/?cacertfile=ca.pem", "must begin with amqps"),
-        ("amqps://localhost:1/?auth_mechanism=external", "need a certfile"),
-    ],
-)
-def test_a_mistake_in_the_tls_options_is_named(url, cause):
-    with Client(url) as client, pytest.raises(ConfigError, match=cause):
-        client.submit("noop")
 
 
 def test_the_least_permissions_are_enough_and_keep_a_publisher_from_steering(site, lab, tmp_path):

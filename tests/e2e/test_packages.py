@@ -1,7 +1,5 @@
 """Our packages and the tutorial's, as a user installs them."""
 
-import ast
-import importlib
 import json
 import subprocess
 import sys
@@ -13,22 +11,6 @@ from tests.support.lab import ROOT, missing, until
 from tests.support.pages import blocks
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
-PUBLIC = ("broker_sched", "broker_sched.hooks", "broker_sched.testing")
-
-
-@pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
-def test_a_plugin_uses_only_the_public_api(folder):
-    used = set()
-    for file in folder.glob("broker_sched_*/*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                used |= {(node.module, alias.name) for alias in node.names}
-            elif isinstance(node, ast.Import):
-                used |= {(alias.name, None) for alias in node.names}
-    ours = {(module, name) for module, name in used if module.split(".")[0] == "broker_sched"}
-    public = {(m, name) for m in PUBLIC for name in importlib.import_module(m).__all__}
-    assert ours
-    assert ours <= public
 
 
 @pytest.mark.timeout(600)

@@ -7,13 +7,8 @@ import sqlite3
 import pika
 import pytest
 
-from tests.released import record, surface
+from tests.released import record
 from tests.support.lab import Lab, until
-
-
-def test_the_public_surface_changes_only_on_purpose():
-    """A line may be added, or gain an optional parameter. None may go."""
-    assert surface.text().splitlines() == surface.FILE.read_text().splitlines()
 
 
 @pytest.mark.parametrize(

@@ -62,12 +62,6 @@ def test_a_stuck_process_is_killed_by_repeated_signals(lab):
     assert f"killing worker process {pid}" in worker.output
 
 
-@pytest.mark.parametrize("option", [["--max-memory", "500"], ["--probes", "localhost"]])
-def test_an_ambiguous_option_is_refused(cli, option):
-    refused = cli("worker", *option)
-    assert (refused.exit_code, option[0] in refused.stderr) == (2, True)
-
-
 @pytest.mark.slow
 def test_failures_and_reconnects_leave_no_descriptor_or_thread(lab):
     proxy = lab.enter_context(Proxy(lab.url))

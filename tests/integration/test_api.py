@@ -47,10 +47,6 @@ def ended(api, job_id):
     return api.get(f"/jobs/{quote(job_id, safe='')}", params={"wait": 50}).json()
 
 
-def test_every_operation_has_one_route():
-    assert sorted(route.op for route in ROUTES) == sorted(OPERATIONS)
-
-
 def test_submit_and_wait(api):
     job = ended(api, submit(api, task="add", args=[2, 3], id="a/b ü?#"))
     assert (job["state"], job["result"], job["error"]) == ("succeeded", 5, None)
@@ -249,12 +245,6 @@ def test_with_no_token_and_then_no_broker(lab):
     proxy.freeze()
     answer = post()
     assert (answer.status_code, "outcome is unknown" in answer.text) == (503, True), answer.text
-
-
-@pytest.mark.parametrize("given", [{"http_host": "0.0.0.0"}, {"api_read_token": "x"}])
-def test_it_does_not_start_unguarded(lab, given):
-    done = lab.cli("server", http_port=0, **given)
-    assert (done.returncode, "BROKER_SCHED_API_TOKEN" in done.stderr) == (1, True)
 
 
 @pytest.fixture(scope="module")

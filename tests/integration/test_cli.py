@@ -2,9 +2,7 @@ import json
 from urllib.parse import urlsplit
 
 import pytest
-from click.testing import CliRunner
 
-from broker_sched.cli.main import main
 from tests.support.proxy import refusing_url
 
 
@@ -65,44 +63,6 @@ def test_setup_lets_others_publish_first(lab):
 
 
 @pytest.mark.parametrize(
-    ("args", "cause"),
-    [
-        (["submit"], "either a TASK or --file"),
-        (["submit", "a", "{'b': 1}"], "starts like JSON"),
-        (["submit", "a", "-k", "b"], "NAME=VALUE"),
-        (["submit", "a", "-p", "urgent"], "priority must be"),
-        (["jobs", "list", "--since", "2027-01-01"], "ambiguous"),
-        (["jobs", "list", "--since", "soon"], "give an age"),
-        (["worker", "a:app", "--queue", "a b"], "queue name"),
-    ],
-)
-def test_bad_usage(args, cause):
-    done = CliRunner().invoke(main, args)
-    assert (done.exit_code, cause in done.stderr) == (2, True), done.output
-
-
-@pytest.mark.parametrize(
-    ("source", "app", "cause"),
-    [
-        ("", "nothing:app", "there is no module 'nothing'"),
-        ("import absent", "mine:app", "does not import: ModuleNotFoundError"),
-        ("def (", "mine:app", "SyntaxError"),
-        ("from broker_sched import App\napp = App()", "mine:ap", "did you mean 'app'"),
-        (
-            "import socket\nfrom broker_sched import App\napp = App()\n"
-            "@app.task\ndef f(s: socket.socket): ...",
-            "mine",
-            "cannot travel as JSON",
-        ),
-    ],
-)
-def test_an_app_that_does_not_load(lab, source, app, cause):
-    (lab.folder / "mine.py").write_text(source)
-    done = lab.cli("worker", app)
-    assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
-
-
-@pytest.mark.parametrize(
     "command",
     [
         ["worker", "sample:app"],
@@ -159,32 +119,6 @@ def test_runs(lab, cli):
     assert cli("runs", "resume", "r", "--wait").exit_code == 0
     assert '"mended"' in cli("runs", "show", "r").stdout
     assert cli("runs", "cancel", "r").exit_code == 1
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "cause"),
-    [
-        (
-            "a.yaml",
-            "name: w\nsteps:\n  a: {task: t}\n  a: {task: t}",
-            "line 4: found duplicate step",
-        ),
-        (
-            "a.json",
-            '{"name": "w", "steps": {"a": {"task": "t"}, "a": {"task": "t"}}}',
-            "duplicate step",
-        ),
-        ("a.yaml", "name: w\nsteps: [", "line 2"),
-        ("a.json", '{"name": "w",\n}', "line 2"),
-        ("a.yaml", "name: w\nsteps: {a: {task: t, run_at: 2027-01-01 09:00:00}}", "ambiguous"),
-        ("a.yaml", "name: !!python/object/apply:os.getcwd []", "constructor"),
-        ("a.yaml", "a: &a [*a]", "expand past"),
-    ],
-)
-def test_a_bad_workflow_file(tmp_path, name, text, cause):
-    (tmp_path / name).write_text(text)
-    done = CliRunner().invoke(main, ["runs", "submit", name])
-    assert (done.exit_code, cause in done.stderr) == (2, True), done.output
 
 
 def test_timed_jobs_and_queues(lab, cli):

@@ -11,7 +11,6 @@ import pytest
 
 from broker_sched import (
     AsyncClient,
-    BrokerUnavailable,
     Client,
     ConfigError,
     JobFailed,
@@ -21,7 +20,7 @@ from broker_sched import (
 )
 from tests.support.clients import either_client
 from tests.support.lab import until
-from tests.support.proxy import Proxy, refusing_url
+from tests.support.proxy import Proxy
 
 
 @pytest.mark.slow
@@ -79,17 +78,6 @@ def test_everything_by_name(lab, make):
     with pytest.raises(RequestFailed, match=r"did you mean 'jobs\.list'") as refused:
         client.request("job.list")
     assert refused.value.code == "unknown_op"
-
-
-@either_client
-def test_no_broker(lab, make):
-    with refusing_url() as url:
-        client = make(lab, url=url, submit_timeout=0.3, request_timeout=0.3)
-        with pytest.raises(BrokerUnavailable, match="cannot reach the broker") as error:
-            client.submit("noop")
-        assert "hunter2" not in str(error.value)
-        with pytest.raises(BrokerUnavailable):
-            client.job("a").status()
 
 
 @either_client

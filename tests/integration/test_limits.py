@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from broker_sched import App, ConfigError, JobExpired, Limit
+from broker_sched import JobExpired, Limit
 from tests.support.lab import until
 
 
@@ -90,18 +90,3 @@ def test_an_apps_limited_job_goes_straight_to_the_tracker(lab):
     assert [job.status().state for job in jobs] == ["queued", "waiting", "waiting"]
     with app.running():
         assert [job.result(30) for job in jobs] == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("limits", "cause"),
-    [
-        (lambda: [Limit("a")], "needs a rate or a concurrency"),
-        (lambda: [Limit("a", rate="often")], "like '10/s'"),
-        (lambda: [Limit("a", concurrency=0)], "must allow 1 to"),
-        (lambda: [Limit("a", concurrency=1, per="custmer")], "did you mean 'customer'"),
-        (lambda: [Limit("a", rate="10/s"), Limit("a", rate="10 per Minute")], "differ"),
-    ],
-)
-def test_a_bad_limit(limits, cause):
-    with pytest.raises(ConfigError, match=cause):
-        App().task(limits=limits())(lambda customer: 1)

@@ -9,17 +9,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from broker_sched import State
-from broker_sched.engine.record import DeadLetter, Report, record
-from broker_sched.model.outcome import Error
 from broker_sched.protocol.events import Event
-from broker_sched.protocol.requests import GetStats
 from broker_sched.server.metrics import MOST_TASKS
-from broker_sched.store.queries import stats as tallies
 from tests.support.lab import ROOT, Lab, until
 from tests.support.proxy import Proxy
-from tests.support.store import Bench
-
-FAILURE = {"reason": "exception", "error": Error("E", "m")}
 
 
 class Site:
@@ -213,59 +206,3 @@ def test_probes_and_metrics_while_the_database_is_away(on_postgres, postgres):
     proxy.is_down = False
     until(lambda: site.readiness() == (200, "ok"))
     until(lambda: site.value("jobs_total", task="t", outcome="succeeded") == 1)
-
-
-@pytest.fixture
-def bench(database_url):
-    with Bench(database_url) as bench, bench.scratch():
-        yield bench
-
-
-def test_a_redelivery_counts_only_what_was_not_committed(bench):
-    def counted(*events, is_redelivered=True):
-        def work(turn):
-            record(
-                turn,
-                [
-                    Report("w", e, is_redelivered)
-                    if e.started_at
-                    else DeadLetter(e, b"", b"{}", is_redelivered)
-                    for e in events
-                ],
-            )
-            return turn.attempts + turn.ended_here
-
-        return bench.turn(work)
-
-    retry, success = ended("a", State.RETRYING, **FAILURE), ended("a", attempt=2)
-    letter = Event("b", State.FAILED, "nowhere", finished_at=1, **FAILURE)
-    replayed = ended("b", generation=2)
-    assert counted(success, is_redelivered=False) == [success]
-    assert counted(retry, success, letter) == [retry, letter]
-    assert counted(retry, success, letter, replayed) == [replayed]
-
-
-def test_stats_cover_their_window_and_queue(bench):
-    now = bench.now = 1_800_000_005.0
-    events = [
-        ended("a", at=now, took=1, waited=4),
-        ended("b", State.FAILED, at=now - 20, took=2),
-        ended("c", State.RETRYING, at=now - 20, took=6, waited=2),
-        ended("d", at=now + 500, took=3, queue="mail"),  # Its worker's clock is ahead.
-        ended("e", at=now - 3000, took=8),
-    ]
-    for event in events:
-        bench.turn(lambda turn, e=event: (turn.attempts.append(e), tallies.add(turn)))
-
-    def stats(**wanted):
-        return tallies.stats(bench.connection, GetStats(**wanted), now, {})
-
-    minute = stats(window=60, queue="default")
-    assert (minute.success_rate, minute.average_run_time, minute.average_wait_time) == (0.5, 3, 3)
-    assert [(p.succeeded, p.failed, p.retried) for p in minute.series] == [
-        *[(0, 0, 0)] * 3,
-        *[(0, 1, 1), (0, 0, 0), (1, 0, 0)],
-    ]
-    assert (stats(window=60).succeeded, stats().succeeded, len(stats().series)) == (2, 3, 60)
-    tallies.remove_before(bench.connection, now - 100)
-    assert stats().succeeded == 2

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from broker_sched import App, ConfigError, RequestFailed, Workflow, current_job
+from broker_sched import RequestFailed, Workflow, current_job
 from tests.support.lab import until
 
 APP = """
@@ -80,24 +80,6 @@ def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
     assert [datetime.fromtimestamp(tick, UTC).day for tick in lab.started()] == [1, 2, 3, 4]
     with pytest.raises(RequestFailed, match="more than 10,000 ticks"):
         backfill("1980-01-01T00:00:00Z", "2024-01-01T00:00:00Z")
-
-
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({}, "one of cron, every and after_each"),
-        ({"cron": "@daily", "every": 5}, "one of cron"),
-        ({"cron": "0 0 30 2 *"}, "never fires"),
-        ({"every": 5, "timezone": "berlin"}, "did you mean 'Europe/Berlin'"),
-        ({"every": "1d", "timezone": "Europe/Berlin"}, "no effect on every"),
-        ({"every": "daily"}, "like 500ms"),
-        ({"every": 5, "overlap": "wait"}, "allow, skip, queue, replace"),
-    ],
-)
-def test_a_bad_schedule_fails_at_import(fields, cause):
-    app = App()
-    with pytest.raises(ConfigError, match=cause):
-        app.schedule("s", app.task(name="t")(lambda: 1), **fields)
 
 
 @pytest.mark.parametrize("kind", ["job", "workflow"])

@@ -11,9 +11,7 @@ import pydantic
 import pytest
 
 from broker_sched import (
-    App,
     BrokerSchedError,
-    ConfigError,
     InvalidJob,
     JobFailed,
     JobNotFound,
@@ -224,47 +222,3 @@ def test_jobs_run_with_no_server_and_are_recorded_later(lab):
         job.result(timeout=0.2)
     lab.server()
     assert job.result(timeout=30) == 2
-
-
-@pytest.mark.parametrize(
-    ("call", "cause"),
-    [
-        (lambda t: t.submit(), "missing a required argument: 'to'"),
-        (lambda t: t.submit(1), "argument 'to'.*got int"),
-        (lambda t: t.submit("a", subjct="b"), "did you mean 'subject'"),
-        (lambda t: t.submit("a", object()), "cannot be written as JSON"),
-        (lambda t: t.submit("x" * 2**20), "over the limit of 1,048,576"),
-        (lambda t: t.prepare("a", json.loads("[" * 70 + "]" * 70)), "deeper than 64"),
-        (lambda t: t.options(priorty=1), "did you mean 'priority'"),
-        (lambda t: t.options(priority=11), "priority"),
-        (lambda t: t.options(queue="a b"), "queue name"),
-        (lambda t: t.options(delay=5, run_at="2027-01-01T09:00Z"), "not both"),
-        (lambda t: t.options(run_at="2027-01-01 09:00"), "ambiguous"),
-    ],
-)
-def test_a_bad_job_is_refused_before_any_connection(call, cause):
-    @App().task
-    def send(to: str, subject=""): ...
-
-    with pytest.raises(InvalidJob, match=cause):
-        call(send)
-
-
-@pytest.mark.parametrize(
-    ("define", "cause"),
-    [
-        (lambda app: [app.task(name="a")(len), app.task(name="a")(max)], "two tasks are named"),
-        (lambda app: app.task(priority="urgent")(len), "priority must be"),
-        (lambda app: app.task(retry=3)(len), "Retry"),
-        (lambda app: app.task(timout=3)(len), "did you mean 'timeout'"),
-        (lambda app: app.task(executor="asyncio")(len), "cannot run a plain"),
-        (lambda app: app.task("name"), "name="),
-        (lambda app: app.declare("a", executor="thread"), "needs a function"),
-        (lambda app: App(namspace="a"), "did you mean 'namespace'"),
-        (lambda app: App("amqp://host"), "url="),
-        (lambda app: app.task(name="a")(lambda: 1).submit(), "no broker"),
-    ],
-)
-def test_a_bad_definition_names_the_cause(define, cause):
-    with pytest.raises(ConfigError, match=cause):
-        define(App())

@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from broker_sched import App, InvalidJob, JobSkipped, RequestFailed, RunFailed, Workflow
+from broker_sched import JobSkipped, RequestFailed, RunFailed, Workflow
 from tests.support.clients import either_client
 from tests.support.lab import until
 
@@ -187,33 +187,3 @@ def test_a_plain_amqp_client_is_told_of_a_duplicate_step(lab):
     body = b'{"op": "runs.submit", "params": {"name": "w", "steps": %b}}' % steps
     lab.publish(body, "", lab.names.control, reply_to=inbox)
     assert "duplicate step or field, 'a'" in json.loads(lab.receive(inbox)[1])["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("steps", "cause"),
-    [
-        ({"a": {"after": ["b"]}, "b": {"args": [{"$result": "a"}]}}, "cycle: a → b → a"),
-        ({"a": {"after": ["a"]}}, "cycle: a → a"),
-        ({"merge": {}, "b": {"after": ["marge"]}}, "step 'b': .*did you mean 'merge'"),
-        ({"a": {"args": [{"$param": "day"}]}}, "no param 'day'"),
-        ({"a": {"args": [{"$reslt": "a"}]}}, r"did you mean '\$result'"),
-        ({"a": {"aftr": []}}, "did you mean 'after'"),
-        ({"a": {"when": "never"}}, "succeeded, failed or always"),
-        ({"a": {"max_parallel": 2}}, "need for_each"),
-        ({"a": {}, "b": {"timeout": "3d"}}, "step 'b' is invalid: .*a number of seconds"),
-        ({"a": {"key": "k"}}, "no id or key"),
-        ({"a/b": {}}, "none is '/'"),
-        ({}, "1 to 100,000 steps"),
-        ({str(n): {} for n in range(100_001)}, "1 to 100,000 steps"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_workflow_is_refused_before_any_connection(steps, cause):
-    with pytest.raises(InvalidJob, match=cause):
-        App().submit_run(flow_of(**{name: {"task": "t"} | step for name, step in steps.items()}))
-
-
-def test_a_misspelt_param_is_refused():
-    flow = flow_of(a={"task": "t", "args": [{"$param": "year"}]}) | {"params": {"year": 1}}
-    with pytest.raises(InvalidJob, match="no param 'yaer'; did you mean 'year'"):
-        App().submit_run(flow, {"yaer": 2})

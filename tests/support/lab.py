@@ -108,26 +108,20 @@ class Process:
         print(f"--- {self.popen.args[1:]}\n{self.output[-6000:]}")
 
 
-class Lab(contextlib.ExitStack):
-    def __init__(self, url, folder, namespace=None):
+class Workspace(contextlib.ExitStack):
+    """A folder and settings in which a test runs our commands and clients. It has no broker."""
+
+    def __init__(self, folder):
         super().__init__()
-        self.url = url
         self.folder = folder
-        self.namespace = namespace or new_namespace("test")
-        self.names = Names(self.namespace)
         self.database = folder / "jobs.db"
         self.settings = {
-            "url": url,
-            "namespace": self.namespace,
             "database_url": f"sqlite:///{self.database}",
             "http_port": "off",
             "queue_type": QUEUE_TYPE,
         }
         self.variables = {}
-        self._ledger = folder / "ledger"
-        self._ledger.touch()
         self._count = 0
-        self.callback(remove_namespace, url, self.namespace, QUEUES)
 
     def env(self, **settings):
         given = {k: v for k, v in (self.settings | settings).items() if v is not None}
@@ -176,6 +170,20 @@ class Lab(contextlib.ExitStack):
         )
         self.callback(process.close)
         return process
+
+
+class Lab(Workspace):
+    """A workspace with a namespace of its own on a real broker."""
+
+    def __init__(self, url, folder, namespace=None):
+        super().__init__(folder)
+        self.url = url
+        self.namespace = namespace or new_namespace("test")
+        self.names = Names(self.namespace)
+        self.settings |= {"url": url, "namespace": self.namespace}
+        self._ledger = folder / "ledger"
+        self._ledger.touch()
+        self.callback(remove_namespace, url, self.namespace, QUEUES)
 
     def server(self, **settings):
         return self.start("server", **settings).says("server is ready")
