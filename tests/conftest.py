@@ -1,3 +1,5 @@
+"""The services that tests may ask for, and the layers that decide which test may ask for which."""
+
 import contextlib
 import os
 import shutil
@@ -12,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from broker_sched import ConfigError
 from broker_sched.cli.main import main
 from broker_sched.local.broker import LocalBroker
-from tests.support.lab import RABBITMQ, Lab, Workspace, missing
+from tests.support.lab import QUEUE_TYPE, RABBITMQ, ROOT, Lab, Workspace, missing
 from tests.support.postgres import Postgres
 
 settings.register_profile(
@@ -27,11 +29,30 @@ settings.load_profile("seeded")
 
 GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
 
+BROKER_FIXTURES = {"broker_url", "private_broker", "sched_url"}
+DATABASE_FIXTURES = {"database_url", "postgres"}
+# The layers without a broker, and the fixtures that their tests may not use, even indirectly.
+FORBIDDEN_FIXTURES = {
+    ROOT / "tests/unit": BROKER_FIXTURES | DATABASE_FIXTURES,
+    ROOT / "tests/store": BROKER_FIXTURES,
+}
+
+
+def _forbidden_at(path):
+    for layer, fixtures in FORBIDDEN_FIXTURES.items():
+        if path.resolve().is_relative_to(layer.resolve()):
+            return fixtures
+    return set()
+
 
 def pytest_configure(config):
-    """Parallel runners share one private broker: each start takes ten seconds."""
-    if getattr(config.option, "numprocesses", 0) and not GIVEN_URL and not _docker_answers():
-        config.add_cleanup((stack := contextlib.ExitStack()).close)
+    """Starts one private broker for all parallel runners, since each start takes seconds."""
+    is_parallel = getattr(config.option, "numprocesses", 0)
+    paths = [Path(arg.partition("::")[0]) for arg in config.args]
+    needs_broker = not all(map(_forbidden_at, paths))
+    if is_parallel and needs_broker and not GIVEN_URL and not _docker_answers():
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
         broker = LocalBroker(Path(stack.enter_context(tempfile.TemporaryDirectory())), RABBITMQ)
         with contextlib.suppress(ConfigError):  # Each test then says why it has none.
             broker.start()
@@ -39,11 +60,23 @@ def pytest_configure(config):
             os.environ["BROKER_SCHED_URL"] = broker.url
 
 
-def pytest_collection_modifyitems(items):
-    """The store's own tests, which start no process, always run on both stores."""
-    for item in items:
-        if "on_both" in item.fixturenames and "postgresql" in item.name:
-            item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if used := _forbidden_at(item.path).intersection(item.fixturenames):
+        pytest.fail(f"a test in this layer may not use {', '.join(sorted(used))}", pytrace=False)
+    if QUEUE_TYPE == "quorum" and item.get_closest_marker("strict_priorities"):
+        pytest.skip("it needs ten strict priorities, which quorum queues lack")
+
+
+@pytest.fixture(autouse=True)
+def _no_private_broker_in_the_lower_layers(request, monkeypatch):
+    """`app.running()` would start one without any fixture."""
+
+    def refuse(_):
+        pytest.fail("a test in this layer may not start a broker")
+
+    if _forbidden_at(request.path):
+        monkeypatch.setattr(LocalBroker, "start", refuse)
 
 
 @pytest.fixture(autouse=True)

@@ -86,7 +86,6 @@ def test_jobs_run_over_tls_with_a_password_or_with_the_certificate_alone(site, l
 
 
 @either_client
-@pytest.mark.slow
 def test_a_broker_that_cannot_be_trusted_gets_no_job(site, lab, make):
     for url, cause in [
         (site.url(cacertfile="other-ca.pem"), "certificate verify failed"),

@@ -6,9 +6,7 @@ import pytest
 from tests.support.lab import is_gone, until
 
 
-@pytest.mark.parametrize(
-    "poison", ["segfault", pytest.param("kills.worker", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("poison", ["segfault", "kills.worker"])
 def test_only_the_job_that_crashes_its_worker_is_dead_lettered(lab, poison):
     lab.server()
     good = [{"task": "sleep", "args": [n, 0.2], "max_retries": 0} for n in range(20)]

@@ -51,7 +51,7 @@ class Host:
         env = os.environ | {name: self.here(value) for name, value in variables.items()}
         env |= {"BROKER_SCHED_NAMESPACE": self.lab.namespace, "PYTHONDONTWRITEBYTECODE": "1"}
         log = self.lab.folder / f"{args[0]}.log"
-        process = Process([*COMMAND, *map(self.here, args)], ROOT / "workers", env, log)
+        process = Process.spawn([*COMMAND, *map(self.here, args)], ROOT / "workers", env, log)
         self.lab.callback(process.close)
         return process
 
@@ -95,7 +95,6 @@ def test_the_services_of_compose_run_a_traced_job(lab, compose, postgres):
     assert any(span.name.startswith("process") for span in collector.spans)
 
 
-@pytest.mark.slow
 def test_the_containers_of_the_manifests_answer_their_probes_and_run_a_job(lab, postgres):
     def read(name):
         return list(YAML(typ="safe").load_all(ROOT / "deploy" / name))

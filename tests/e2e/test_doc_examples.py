@@ -141,7 +141,6 @@ def test_no_page_is_left_out():
 
 
 @pytest.mark.parametrize("page", PAGES)
-@pytest.mark.slow
 def test_the_examples_of_a_page(lab, page):
     program = re.sub(
         r"(?m)^( *)\$(\d)$",

@@ -12,7 +12,6 @@ from tests.support.lab import ROOT
 from tests.support.pages import blocks
 
 
-@pytest.mark.slow
 def test_the_readmes_program_needs_no_setting(lab):
     (lab.folder / "tasks.py").write_text(blocks("README.md")[0])
     done = lab.run(sys.executable, "tasks.py", url=None, database_url=None)
@@ -26,7 +25,6 @@ def test_the_shop_example(lab):
     worker.says("sent the receipt for order 17")
 
 
-@pytest.mark.slow
 def test_the_orders_example(lab):
     (lab.folder / "orders.py").write_text((ROOT / "workers/orders.py").read_text())
     lab.fleet(app="orders:app")
@@ -34,7 +32,6 @@ def test_the_orders_example(lab):
     assert done.stdout == "paid in time: True\nthe other order: expired\n"
 
 
-@pytest.mark.slow
 def test_the_wordcount_example_and_its_schedule(lab):
     (lab.folder / "wordcount.py").write_text((ROOT / "workers/wordcount.py").read_text())
     (lab.folder / "a.md").write_text("Queue queue retry")

@@ -36,7 +36,6 @@ def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
         assert not scenario.run(Deployment(lab, [node]), chosen, jobs=1000, rate=50).breaches
 
 
-@pytest.mark.slow
 def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
     chosen = [injectors.kill_broker, injectors.restart_postgres, injectors.cut_connections]
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
@@ -45,7 +44,6 @@ def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
         ).breaches
 
 
-@pytest.mark.slow
 def test_what_a_cancelled_consumer_held_comes_back_after_its_node_died(tmp_path):
     with cluster(tmp_path, RABBITMQ) as nodes, Lab(nodes[0].url, tmp_path) as lab:
         lab.settings["queue_type"] = "quorum"

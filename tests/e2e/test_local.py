@@ -18,7 +18,6 @@ def family_once(process, condition):
     return seen
 
 
-@pytest.mark.slow  # The wheel's test runs it too.
 def test_the_demo_shows_its_four_things_and_leaves_no_process(lab):
     demo = lab.start("demo", **PRIVATE)
     family = family_once(demo, lambda _: "are starting" in demo.output)
@@ -31,7 +30,7 @@ def test_the_demo_shows_its_four_things_and_leaves_no_process(lab):
     until(lambda: all(map(is_gone, family)))
 
 
-@pytest.mark.parametrize("moment", ["booting", pytest.param("running", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("moment", ["booting", "running"])
 def test_the_demo_leaves_no_process_after_ctrl_c(lab, moment):
     demo = lab.start("demo", **PRIVATE)
     family = family_once(
@@ -52,7 +51,6 @@ TASKS = """
 """
 
 
-@pytest.mark.slow
 def test_dev_is_found_reloads_and_keeps_its_data(lab):
     def write(value):
         (lab.folder / "tasks.py").write_text(textwrap.dedent(TASKS.format(value)))

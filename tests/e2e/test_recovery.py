@@ -68,7 +68,6 @@ def test_a_job_that_runs_through_a_lost_connection_runs_once(lab):
     assert (len(lab.started()), lab.depth(lab.names.queue("default"))) == (2, 0)
 
 
-@pytest.mark.slow
 def test_nothing_is_lost_while_connections_are_cut_under_load(lab):
     proxy = lab.enter_context(Proxy(lab.url))
     jobs = lab.client.submit_many({"task": "sleep", "args": [n, 0.005]} for n in range(3000))
@@ -163,7 +162,6 @@ def test_a_user_who_may_only_publish(broker, own_lab):
     assert "lacks a permission" in lab.cli("worker", "sample:app", url=url).stderr
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_broker_is_killed_five_times(broker, own_lab):
     lab = own_lab

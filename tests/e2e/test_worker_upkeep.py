@@ -6,7 +6,6 @@ import signal
 
 import httpx
 import psutil
-import pytest
 
 from tests.support.lab import until
 from tests.support.proxy import Proxy
@@ -62,7 +61,6 @@ def test_a_stuck_process_is_killed_by_repeated_signals(lab):
     assert f"killing worker process {pid}" in worker.output
 
 
-@pytest.mark.slow
 def test_failures_and_reconnects_leave_no_descriptor_or_thread(lab):
     proxy = lab.enter_context(Proxy(lab.url))
     worker = lab.fleet("--concurrency", "1", url=proxy.url)

@@ -26,7 +26,7 @@ def bearer(token):
 def site(broker_url, tmp_path_factory):
     with Lab(broker_url, tmp_path_factory.mktemp("api")) as lab:
         lab.process = lab.start("server", http_port=0, api_token=TOKEN, api_read_token=READ_TOKEN)
-        lab.worker(http_allow_hosts="127.0.0.1")
+        lab.worker_process = lab.worker(http_allow_hosts="127.0.0.1")
         lab.root = lab.process.says("server is ready").http_url
         yield lab
 
@@ -93,7 +93,7 @@ def test_cancel_and_retry_by_id_and_by_filter(site, api):
 
 def test_a_job_that_is_cancelled_in_its_queue_and_retried_runs_once(site, api):
     api.post("/queues/default/pause")
-    until(lambda: "paused queues: default" in (site.folder / "process-2.log").read_text())
+    site.worker_process.says("paused queues: default")
     job_id = submit(api, task="sleep", args=["again"])
     assert api.post("/jobs/cancel", json={"state": "queued"}).json() == {"count": 1}
     assert api.post("/jobs/retry", json={"ids": [job_id]}).json() == {"count": 1}

@@ -66,7 +66,8 @@ def test_setup_lets_others_publish_first(lab):
     "command",
     [
         ["worker", "sample:app"],
-        *(pytest.param([c], marks=pytest.mark.slow) for c in ("server", "setup")),
+        ["server"],
+        ["setup"],
         ["submit", "a"],
     ],
 )

@@ -23,7 +23,6 @@ from tests.support.lab import until
 from tests.support.proxy import Proxy
 
 
-@pytest.mark.slow
 def test_sharing_between_threads_and_forks(lab):
     script = """
         import os, threading

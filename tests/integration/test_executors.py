@@ -176,7 +176,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.slow
 def test_a_script_runs_its_tasks_in_child_processes(lab):
     script = lab.folder / "script.py"
     script.write_text(textwrap.dedent(SCRIPT.format(guard="__name__ == '__main__'")))

@@ -141,7 +141,6 @@ def test_the_trackers_lag_shows_while_the_database_is_locked(fleet):
     until(lambda: fleet.site.value("tracker_lag_seconds") == 0)
 
 
-@pytest.mark.slow
 def test_foreign_names_cannot_grow_the_labels(fleet):
     def tasks():
         return {sample.labels["task"] for sample in fleet.site.samples("retries_total")}

@@ -12,7 +12,7 @@ def waits(status):
     return [(later.started_at - earlier.finished_at).total_seconds() for earlier, later in pairs]
 
 
-@pytest.fixture(params=["default", pytest.param("3.13", marks=pytest.mark.slow)])
+@pytest.fixture(params=["default", "3.13"])
 def lab_on_each_version(request, tmp_path, private_broker):
     if request.param == "default":
         yield request.getfixturevalue("lab")

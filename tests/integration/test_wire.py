@@ -41,10 +41,8 @@ def test_amqp_publish(lab):
     if not shutil.which("amqp-publish"):
         missing("amqp-publish is not installed (Debian's amqp-tools)")
     lab.fleet()
-    done = lab.run(
-        *("amqp-publish", "--url", lab.url, "-e", lab.names.jobs, "-r", "default", "-p"),
-        stdin='{"task": "fail", "args": ["a", 1]}\n',
-    )
+    command = ["amqp-publish", "--url", lab.url, "-e", lab.names.jobs, "-r", "default", "-p"]
+    done = lab.run(*command, stdin='{"task": "fail", "args": ["a", 1]}\n')
     assert done.returncode == 0, done.stderr
     (job,) = until(lambda: lab.client.request("jobs.list", {"state": "succeeded"})["jobs"])
     status = lab.ended(job["id"])

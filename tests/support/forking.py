@@ -45,18 +45,19 @@ class Forked:
             os.kill(self.pid, number)
 
 
-def fork(args, folder, env, log):
-    return Forked(_context, _run, args, folder, env, log)
+def fork(args, folder, env, *, stdout, stderr):
+    """Starts `broker-sched ARGS`, which appends its output to the two files."""
+    return Forked(_context, _run, [str(arg) for arg in args], folder, env, stdout, stderr)
 
 
-def _run(args, folder, env, log):
+def _run(args, folder, env, stdout, stderr):
     from broker_sched.cli.main import main
 
     os.setsid()
     os.chdir(folder)
-    with log.open("ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for descriptor, file in ((1, stdout), (2, stderr)):
+        with file.open("ab") as output:
+            os.dup2(output.fileno(), descriptor)
     os.environ.clear()
     os.environ.update(env)
     sys.path[:0] = [str(folder), *env["PYTHONPATH"].split(os.pathsep)]

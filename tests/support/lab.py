@@ -21,16 +21,18 @@ from broker_sched.amqp.topology import Names
 from broker_sched.local.install import DEFAULT_VERSION
 from broker_sched.local.scratch import new_namespace, remove_namespace
 from broker_sched.model.states import FINAL_STATES
-from tests.support.forking import fork
+from tests.support.forking import Forked, fork
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "broker_sched"]
 RABBITMQ = os.environ.get("RABBITMQ") or DEFAULT_VERSION
 QUEUE_TYPE = os.environ.get("QUEUE_TYPE") or "classic"
 QUEUES = ["default", "other", "later", "mail"]
+MEASURES_COVERAGE = "COVERAGE_PROCESS_CONFIG" in os.environ
 
 
 def missing(reason):
+    """Skips a test that lacks a service or a tool, or fails it in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -51,14 +53,16 @@ def is_gone(pid):
 
 
 class Process:
-    def __init__(self, command, folder, env, log, *, may_fork=False):
+    """A running program, and the file that takes its output."""
+
+    def __init__(self, popen, log):
+        self.popen = popen
         self._log = log
-        if command[: len(COMMAND)] == COMMAND and command[3] in ("server", "worker") and may_fork:
-            log.touch()
-            self.popen = fork(command[3:], folder, env, log)
-            return
+
+    @classmethod
+    def spawn(cls, command, folder, env, log):
         with log.open("wb") as output:
-            self.popen = subprocess.Popen(
+            popen = subprocess.Popen(
                 command,
                 cwd=folder,
                 env=env,
@@ -67,6 +71,7 @@ class Process:
                 stderr=output,
                 start_new_session=True,
             )
+        return cls(popen, log)
 
     @property
     def output(self):
@@ -100,12 +105,29 @@ class Process:
         return self.popen.wait(60)
 
     def close(self):
-        """Twice, to end the grace period. Not a kill, which would lose the coverage data."""
+        if isinstance(self.popen, Forked) and not MEASURES_COVERAGE:
+            self._kill_with_descendants()
+        else:
+            self._stop_in_steps()
+        print(f"--- {self.popen.args[1:]}\n{self.output[-6000:]}")
+
+    def _kill_with_descendants(self):
+        if self.popen.poll() is not None:
+            return
+        pids = [self.popen.pid]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            pids += self.descendants()
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.popen.wait(10)
+
+    def _stop_in_steps(self):
+        """Lets it save its coverage data and stop its broker. SIGINT ends a grace period."""
         for number, seconds in ((signal.SIGTERM, 1), (signal.SIGINT, 20), (signal.SIGKILL, 10)):
             self.popen.send_signal(number)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.popen.wait(seconds)
-        print(f"--- {self.popen.args[1:]}\n{self.output[-6000:]}")
 
 
 class Workspace(contextlib.ExitStack):
@@ -159,17 +181,30 @@ class Workspace(contextlib.ExitStack):
         )
 
     def cli(self, *args, **settings):
-        return self.run(*COMMAND, *args, **settings)
+        """Runs `broker-sched` to its end, in a process of its own."""
+        stdout, stderr = self.new_log(), self.new_log()
+        popen = fork(args, self.folder, self.env(**settings), stdout=stdout, stderr=stderr)
+        self.callback(popen.send_signal, signal.SIGKILL)
+        code = popen.wait(90)
+        return subprocess.CompletedProcess(args, code, stdout.read_text(), stderr.read_text())
 
     def start(self, *args, python=None, **settings):
-        self._count += 1
-        log = self.folder / f"process-{self._count}.log"
-        command = [python, "-E", *COMMAND[1:]] if python else COMMAND
-        process = Process(
-            [*command, *map(str, args)], self.folder, self.env(**settings), log, may_fork=True
-        )
+        """Starts `broker-sched`, which runs until the end of the test at most."""
+        args, env, log = [str(arg) for arg in args], self.env(**settings), self.new_log()
+        if python:
+            process = Process.spawn([python, "-E", *COMMAND[1:], *args], self.folder, env, log)
+        elif args[0] in ("server", "worker"):
+            process = Process(fork(args, self.folder, env, stdout=log, stderr=log), log)
+        else:
+            process = Process.spawn([*COMMAND, *args], self.folder, env, log)
         self.callback(process.close)
         return process
+
+    def new_log(self):
+        self._count += 1
+        log = self.folder / f"process-{self._count}.log"
+        log.touch()
+        return log
 
 
 class Lab(Workspace):
