@@ -1,18 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := -m pytest -n 4 --dist worksteal
 
 .PHONY: demo test lint bench faults
 
 demo: $(VENV)/.local
 	@$(BIN)/broker-sched demo
 
+# docs/development.md describes the layers, and ALL, ONLY, QUEUE_TYPE and RABBITMQ.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q broker_sched
+ifdef ALL
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -n 3 --dist worksteal $(if $(ALL),,-m "not slow")
+	$(BIN)/coverage run $(PYTEST) tests plugins
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
+else
+	$(BIN)/python $(PYTEST) $(or $(ONLY),tests/unit tests/store tests/integration plugins)
+endif
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
