@@ -15,6 +15,7 @@ from broker_sched import ConfigError
 from broker_sched.cli.main import main
 from broker_sched.local.broker import LocalBroker
 from tests.support.lab import QUEUE_TYPE, RABBITMQ, ROOT, Lab, Workspace, missing
+from tests.support.namespaces import ReusedNamespace
 from tests.support.postgres import Postgres
 
 settings.register_profile(
@@ -128,9 +129,18 @@ def workspace(tmp_path):
         yield workspace
 
 
+@pytest.fixture(scope="session")
+def reused_namespace(broker_url):
+    with ReusedNamespace(broker_url) as namespace:
+        yield namespace
+
+
 @pytest.fixture
-def lab(broker_url, tmp_path):
-    with Lab(broker_url, tmp_path) as lab:
+def lab(broker_url, reused_namespace, tmp_path):
+    with (
+        reused_namespace.lent() as namespace,
+        Lab(broker_url, tmp_path, namespace, removes_namespace=False) as lab,
+    ):
         yield lab
 
 

@@ -52,6 +52,20 @@ def is_gone(pid):
         return True
 
 
+@contextlib.contextmanager
+def bare_channel(url):
+    """A channel of plain pika, which knows nothing of ours."""
+    parameters = pika.URLParameters(url)
+    parameters.heartbeat = 0
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        connection = pika.BlockingConnection(parameters)
+    try:
+        yield connection.channel()
+    finally:
+        if connection.is_open:
+            connection.close()
+
+
 class Process:
     """A running program, and the file that takes its output."""
 
@@ -210,7 +224,7 @@ class Workspace(contextlib.ExitStack):
 class Lab(Workspace):
     """A workspace with a namespace of its own on a real broker."""
 
-    def __init__(self, url, folder, namespace=None):
+    def __init__(self, url, folder, namespace=None, *, removes_namespace=True):
         super().__init__(folder)
         self.url = url
         self.namespace = namespace or new_namespace("test")
@@ -218,7 +232,8 @@ class Lab(Workspace):
         self.settings |= {"url": url, "namespace": self.namespace}
         self._ledger = folder / "ledger"
         self._ledger.touch()
-        self.callback(remove_namespace, url, self.namespace, QUEUES)
+        if removes_namespace:
+            self.callback(remove_namespace, url, self.namespace, QUEUES)
 
     def server(self, **settings):
         return self.start("server", **settings).says("server is ready")
@@ -246,13 +261,7 @@ class Lab(Workspace):
 
     @functools.cached_property
     def channel(self):
-        """Bare pika, which knows nothing of ours."""
-        parameters = pika.URLParameters(self.url)
-        parameters.heartbeat = 0
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            connection = pika.BlockingConnection(parameters)
-        self.callback(lambda: connection.is_open and connection.close())
-        channel = connection.channel()
+        channel = self.enter_context(bare_channel(self.url))
         channel.confirm_delivery()
         return channel
 
