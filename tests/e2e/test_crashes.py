@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -63,3 +64,24 @@ def test_cancelling_a_quorum_consumer_makes_no_job_a_suspect(lab):
     headers = [lab.receive(handed_back)[0].headers or {} for _ in range(lab.depth(handed_back))]
     assert any(headers)
     assert not [each for each in headers if "sched-suspect" in each]
+
+
+def test_a_silent_worker_is_lost_and_so_are_its_jobs(lab, cli):
+    supervisor = lab.fleet()
+    job = lab.client.submit("gated", args=["a"])
+
+    def worker():
+        return next(iter(json.loads(cli("workers", "list", "--json").stdout)), {})
+
+    until(lambda: worker().get("running") == [job.id])
+    assert f"running {job.id}" in cli("workers", "list").stdout
+    assert job.status().state == "running"
+    with supervisor.frozen():
+        until(lambda: job.status().state == "queued", 60)
+        assert (worker()["state"], worker()["running"]) == ("lost", [])
+        assert "no heartbeat from" in cli("doctor").stdout
+    until(lambda: job.status().state == "running")
+    lab.open_gate("open")
+    assert (job.result(30), lab.started()) == ("a", ["a"])
+    supervisor.stop(signal.SIGTERM)
+    until(lambda: cli("workers", "list").stdout == "No workers.\n")

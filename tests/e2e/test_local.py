@@ -1,4 +1,4 @@
-"""The commands that start a private broker."""
+"""The scheduler on a developer's machine: `demo`, `dev`, and `app.running()` in a script."""
 
 import signal
 import sys
@@ -80,3 +80,27 @@ def test_dev_is_found_reloads_and_keeps_its_data(lab):
     family = dev.descendants()
     dev.stop(signal.SIGKILL)
     until(lambda: all(map(is_gone, family)), 60)
+
+
+SCRIPT = """
+    import os
+    from broker_sched import App, Retry
+
+    app = App()
+
+    @app.task(timeout=30, retry=Retry(0))
+    def pid() -> int:
+        return os.getpid()
+
+    if {guard}:
+        with app.running():
+            print(pid.name, pid.submit().result(60) != os.getpid())
+"""
+
+
+def test_a_script_runs_its_tasks_in_child_processes(lab):
+    script = lab.folder / "script.py"
+    script.write_text(textwrap.dedent(SCRIPT.format(guard="__name__ == '__main__'")))
+    assert lab.run(sys.executable, script).stdout == "script.pid True\n"
+    script.write_text(textwrap.dedent(SCRIPT.format(guard="True")))
+    assert "put it under `if __name__" in lab.run(sys.executable, script).stderr

@@ -145,10 +145,11 @@ def test_a_queue_with_other_arguments(lab, make):
 @pytest.mark.parametrize("connect", [aio_pika.connect, aio_pika.connect_robust])
 def test_the_async_client_shares_a_connection(lab, connect):
     lab.fleet()
+    settings = {name: lab.settings[name] for name in ("namespace", "queue_type")}
 
     async def main():
         async with await connect(lab.url) as connection:
-            async with AsyncClient(connection=connection, namespace=lab.namespace) as client:
+            async with AsyncClient(connection=connection, **settings) as client:
                 jobs = await asyncio.gather(*(client.submit("add", args=[n, n]) for n in range(50)))
                 results = await asyncio.gather(*(job.result(30) for job in jobs))
             await connection.channel()

@@ -1,7 +1,5 @@
 import asyncio
 import json
-import sys
-import textwrap
 import threading
 
 import pytest
@@ -158,30 +156,6 @@ def test_a_worker_that_cannot_work_says_why(lab, plugins, spoil, cause):
     spoil(app)
     with pytest.raises(ConfigError, match=cause), app.running():
         pass
-
-
-SCRIPT = """
-    import os
-    from broker_sched import App, Retry
-
-    app = App()
-
-    @app.task(timeout=30, retry=Retry(0))
-    def pid() -> int:
-        return os.getpid()
-
-    if {guard}:
-        with app.running():
-            print(pid.name, pid.submit().result(60) != os.getpid())
-"""
-
-
-def test_a_script_runs_its_tasks_in_child_processes(lab):
-    script = lab.folder / "script.py"
-    script.write_text(textwrap.dedent(SCRIPT.format(guard="__name__ == '__main__'")))
-    assert lab.run(sys.executable, script).stdout == "script.pid True\n"
-    script.write_text(textwrap.dedent(SCRIPT.format(guard="True")))
-    assert "put it under `if __name__" in lab.run(sys.executable, script).stderr
 
 
 def test_an_app_spans_modules(lab):

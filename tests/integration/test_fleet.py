@@ -1,30 +1,8 @@
-"""The worker registry, and `doctor`."""
+"""`doctor` on a real namespace."""
 
 import json
-import signal
 
 from tests.support.lab import QUEUE_TYPE, until
-
-
-def test_a_silent_worker_is_lost_and_so_are_its_jobs(lab, cli):
-    supervisor = lab.fleet()
-    job = lab.client.submit("gated", args=["a"])
-
-    def worker():
-        return next(iter(json.loads(cli("workers", "list", "--json").stdout)), {})
-
-    until(lambda: worker().get("running") == [job.id])
-    assert f"running {job.id}" in cli("workers", "list").stdout
-    assert job.status().state == "running"
-    with supervisor.frozen():
-        until(lambda: job.status().state == "queued", 60)
-        assert (worker()["state"], worker()["running"]) == ("lost", [])
-        assert "no heartbeat from" in cli("doctor").stdout
-    until(lambda: job.status().state == "running")
-    lab.open_gate("open")
-    assert (job.result(30), lab.started()) == ("a", ["a"])
-    supervisor.stop(signal.SIGTERM)
-    until(lambda: cli("workers", "list").stdout == "No workers.\n")
 
 
 def test_doctor_leads_from_nothing_to_a_healthy_fleet(lab, cli):

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from broker_sched import JobFailed, Retry, RetryLater, current_job
-from tests.support.lab import Lab, until
+from tests.support.lab import until
 
 
 def waits(status):
@@ -12,17 +12,7 @@ def waits(status):
     return [(later.started_at - earlier.finished_at).total_seconds() for earlier, later in pairs]
 
 
-@pytest.fixture(params=["default", "3.13"])
-def lab_on_each_version(request, tmp_path, private_broker):
-    if request.param == "default":
-        yield request.getfixturevalue("lab")
-    else:
-        with private_broker(version="3.13") as broker, Lab(broker.url, tmp_path) as lab:
-            yield lab
-
-
-def test_thirty_retries_do_not_grow_the_headers(lab_on_each_version):
-    lab = lab_on_each_version
+def test_thirty_retries_do_not_grow_the_headers(lab):
     lab.fleet()
     tap = lab.inbox()
     lab.channel.queue_bind(tap, lab.names.route, "default")

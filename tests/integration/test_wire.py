@@ -8,7 +8,7 @@ import time
 import pika
 import pytest
 
-from tests.support.lab import ROOT, missing, until
+from tests.support.lab import ROOT, Lab, missing, until
 from tests.support.schemas import conforms
 
 
@@ -126,6 +126,14 @@ def test_the_tracker_answers_for_what_the_broker_drops(lab):
     assert (lab.ended("a")["state"], lab.ended("b")["reason"]) == ("expired", "rejected")
 
 
+@pytest.fixture(scope="module")
+def served(broker_url, tmp_path_factory):
+    """A lab with a server, for tests that change nothing in it."""
+    with Lab(broker_url, tmp_path_factory.mktemp("served")) as lab:
+        lab.server()
+        yield lab
+
+
 @pytest.mark.parametrize(
     ("body", "code", "cause"),
     [
@@ -142,9 +150,8 @@ def test_the_tracker_answers_for_what_the_broker_drops(lab):
         ({"op": "__init__"}, "unknown_op", "no operation"),
     ],
 )
-def test_a_bad_request_is_refused(lab, body, code, cause):
-    with lab.app().running():
-        error = call(lab, body, "", lab.names.control)["error"]
+def test_a_bad_request_is_refused(served, body, code, cause):
+    error = call(served, body, "", served.names.control)["error"]
     assert error["code"] == code
     assert cause in error["message"]
 
