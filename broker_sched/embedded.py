@@ -1,4 +1,4 @@
-"""The whole scheduler inside a script."""
+"""`app.running()`: a server, a worker and if need be a broker, inside the user's own process."""
 
 import asyncio
 import contextlib
@@ -25,30 +25,31 @@ class _Scheduler:
     def __init__(self, app: loading.BaseApp, concurrency: int) -> None:
         self._app = app
         self._concurrency = concurrency
-        self._duties = BackgroundTasks()
+        self._tasks = BackgroundTasks()
         self._server: Server | None = None
         self._worker: Worker | None = None
 
     async def start(self) -> None:
-        registry, settings = self._app._registry, self._app._settings
+        registry = self._app._registry
+        settings = self._app._settings
         self._server = Server(self._app)
         try:
             await self._server.start()
-            self._duties.start(self._server.work())
+            self._tasks.start(self._server.work())
         except AnotherServer:
             log.info("the namespace has a server already, which records this worker's jobs")
             await self._server.close()
             self._server = None
         self._worker = Worker(registry, settings, loading.locate(self._app), [], self._concurrency)
         await self._worker.start()
-        self._duties.start(self._worker.work())
+        self._tasks.start(self._worker.work())
 
-    async def drain(self, grace: float, *, work_off: bool) -> None:
+    async def drain(self, grace: float, *, finish_queued: bool) -> None:
         assert self._worker is not None
         deadline = time.monotonic() + grace
-        if work_off:
+        if finish_queued:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._work_off(self._worker), grace)
+                await asyncio.wait_for(self._until_idle(self._worker), grace)
         await self._worker.drain(max(deadline - time.monotonic(), 0), asyncio.Event())
         if self._server is not None:
             with contextlib.suppress(TimeoutError, ConnectionLost):
@@ -56,8 +57,11 @@ class _Scheduler:
                     self._server.caught_up(), self._app._settings.request_timeout
                 )
 
-    async def _work_off(self, worker: Worker) -> None:
-        """Until neither has anything for the other: the end of a step releases the next."""
+    async def _until_idle(self, worker: Worker) -> None:
+        """Waits until the worker and the server are idle at the same time.
+
+        One check of each is not enough: when the server records a step, it releases the next.
+        """
         while True:
             await worker.until_idle()
             acks = worker.acks
@@ -68,7 +72,7 @@ class _Scheduler:
                 return
 
     async def close(self) -> None:
-        await self._duties.cancel()
+        await self._tasks.cancel()
         for part in (self._worker, self._server):
             if part is not None:
                 await part.close()
@@ -97,4 +101,4 @@ def embed(app: loading.BaseApp, concurrency: int, grace: float) -> Iterator[None
             yield
             ended_well = True
         finally:
-            thread.run(scheduler.drain(grace, work_off=ended_well))
+            thread.run(scheduler.drain(grace, finish_queued=ended_well))

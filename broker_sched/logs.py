@@ -13,13 +13,13 @@ from broker_sched.tasks.context import CURRENT
 
 STATE_COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "retrying": "yellow"}
 
-_NOT_THE_USERS = re.compile(r"importlib|contextlib|/broker_sched/")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_INTERNAL_FILE = re.compile(r"importlib|contextlib|/broker_sched/")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """One line that can neither steer a terminal nor pass for a second line."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escapes control characters, so that text can neither control a terminal nor forge a line."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -67,11 +67,11 @@ def configure(level: str, style: str) -> None:
 
 
 def explain(error: Exception) -> str:
-    """One of our errors for a terminal, after the traceback of the user's code that caused it."""
+    """Formats our error for a terminal, below the traceback of any user code that caused it."""
     lines = []
     if cause := error.__cause__:
         report = traceback.TracebackException.from_exception(cause)
-        report.stack[:] = [f for f in report.stack if not _NOT_THE_USERS.search(f.filename)]
+        report.stack[:] = [f for f in report.stack if not _INTERNAL_FILE.search(f.filename)]
         lines = "".join(report.format()).splitlines()
     lines += f"Error: {error}".splitlines()
     return "\n".join(printable(mask_urls(line)) for line in lines)

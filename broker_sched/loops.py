@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class LoopThread:
+    """An event loop on its own thread, to which other threads give coroutines."""
+
     def __init__(
         self, name: str, new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
     ) -> None:
@@ -26,22 +28,24 @@ class LoopThread:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        # An empty context, so that what outlives this call does not log as the caller's job.
-        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self.loop)
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        # The context is empty, or tasks that outlive this call would log as the caller's job.
+        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, coroutine, self.loop)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self.submit(work)
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Blocks until the coroutine has run on the loop, and returns its result."""
+        future = self.submit(coroutine)
         try:
             return future.result()
         finally:
-            future.cancel()  # After Ctrl-C, the work must not go on behind the caller's back.
+            future.cancel()  # After Ctrl-C, the coroutine must not keep running.
 
-    async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(self.submit(work))
+    async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Like `run`, for a caller that is on another event loop."""
+        return await asyncio.wrap_future(self.submit(coroutine))
 
     def stop(self) -> None:
-        """Cancels what is left. A loop that user code blocks is abandoned."""
+        """Stops the loop and cancels its tasks. A loop that user code blocks is abandoned."""
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(timeout=3)
 
@@ -62,7 +66,10 @@ class LoopThread:
 
 
 class BackgroundTasks:
-    """Tasks that nobody awaits. It holds them, since the loop keeps only weak references."""
+    """Keeps asyncio tasks that nobody awaits alive, and logs their errors.
+
+    The event loop itself holds only weak references to its tasks.
+    """
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -70,10 +77,10 @@ class BackgroundTasks:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def start(self, work: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.create_task(work)
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(coroutine)
         self._tasks.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_done)
 
     async def wait(self) -> None:
         while self._tasks:
@@ -84,32 +91,32 @@ class BackgroundTasks:
             task.cancel()
         await self.wait()
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
 
 async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
-    """Whether the event was set in time."""
+    """Waits for an event, and returns whether it was set in time."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
 
 
-async def first_of(*works: Coroutine[Any, Any, Any]) -> None:
-    """Runs all until one ends, cancels the others, and raises what the first raised."""
-    await _together(works, asyncio.FIRST_COMPLETED)
+async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
+    """Runs the coroutines until one ends, cancels the others, and raises that one's error."""
+    await _run_until(coroutines, asyncio.FIRST_COMPLETED)
 
 
-async def all_of(*works: Coroutine[Any, Any, Any]) -> None:
-    """Like a task group, but it raises the first error itself rather than a group."""
-    await _together(works, asyncio.FIRST_EXCEPTION)
+async def all_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
+    """Runs the coroutines like a task group, but raises the first error rather than a group."""
+    await _run_until(coroutines, asyncio.FIRST_EXCEPTION)
 
 
-async def _together(works: Sequence[Coroutine[Any, Any, Any]], until: str) -> None:
-    tasks = [asyncio.create_task(work) for work in works]
+async def _run_until(coroutines: Sequence[Coroutine[Any, Any, Any]], until: str) -> None:
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=until)
     finally:

@@ -14,7 +14,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def spawn(module: str, *args: str, pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-    """Runs a module, which must call `die_with_parent`.
+    """Starts a child process that runs a module, which must call `die_with_parent`.
 
     Call it from a thread that lasts: Linux ties the child's life to that thread. The child has
     its own session, so that Ctrl-C reaches the parent alone.
@@ -25,19 +25,19 @@ def spawn(module: str, *args: str, pass_fds: Sequence[int] = ()) -> subprocess.P
 
 
 def die_with_parent() -> list[str]:
-    """Ties this process to the one that spawned it, and returns the arguments it gave."""
+    """Makes this process die when its parent does. Returns the arguments given to `spawn`."""
     parent = int(sys.argv[1])
     if sys.platform == "linux":
-        # The kernel does it, so it works while a C call holds the GIL.
+        # The kernel sends the signal, so this works even while a C call holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
     else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+        threading.Thread(target=_poll_parent, args=(parent,), daemon=True).start()
     return sys.argv[2:]
 
 
-def _watch(parent: int) -> NoReturn:
+def _poll_parent(parent: int) -> NoReturn:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -52,9 +52,9 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def interrupt_on_any_stop_signal() -> None:
-    """SIGTERM and a closed terminal then clean up as Ctrl-C does."""
+    """Makes SIGTERM and SIGHUP raise `KeyboardInterrupt`, so that they clean up as Ctrl-C does."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
             signal.signal(number, signal.default_int_handler)
 
 

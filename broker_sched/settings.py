@@ -33,12 +33,12 @@ _AnyCase = BeforeValidator(lambda value: value.strip().lower() if type(value) is
 _Duration = BeforeValidator(lambda value: read_duration(value) if type(value) is str else value)
 Seconds = Annotated[float, Field(gt=0, le=1e9), _Duration]
 Size = Annotated[int, Field(ge=1024, le=LARGEST_SIZE)]
-_Listed = BeforeValidator(
+_SplitWords = BeforeValidator(
     lambda value: re.findall(r"[^\s,]+", value.lower()) if type(value) is str else value
 )
 _Stripped = BeforeValidator(lambda value: value.strip() if type(value) is str else value)
 Token = Annotated[SecretStr, Field(min_length=1), _Stripped]
-Words = Annotated[tuple[str, ...], NoDecode, _Listed]
+Words = Annotated[tuple[str, ...], NoDecode, _SplitWords]
 
 
 class Settings(BaseSettings):
@@ -77,14 +77,15 @@ class Settings(BaseSettings):
     @field_validator("url")
     @classmethod
     def _check_urls(cls, value: SecretStr | None) -> SecretStr | None:
-        for url in _split(value.get_secret_value()) if value is not None else ():
-            _check_url(url)
+        if value is not None:
+            for url in _split_urls(value.get_secret_value()):
+                _check_url(url)
         return value
 
     def find_urls(self) -> list[str]:
-        """The configured brokers, else the private one running in this folder or above it."""
+        """Returns the configured URLs, or else that of a private broker in or above this folder."""
         if self.url is not None:
-            return _split(self.url.get_secret_value())
+            return _split_urls(self.url.get_secret_value())
         for folder in (Path.cwd(), *Path.cwd().parents):
             if url := running_broker(folder / STATE_FOLDER):
                 return [url]
@@ -100,7 +101,8 @@ class Settings(BaseSettings):
 
 
 def check_setting_names(given: dict[str, Any]) -> None:
-    for name in given.keys() - Settings.model_fields.keys():
+    if unknown := given.keys() - Settings.model_fields.keys():
+        name = min(unknown)
         raise ConfigError(f"unknown setting {name!r}{nearest(name, Settings.model_fields)}")
 
 
@@ -110,19 +112,28 @@ def load_settings(**given: Any) -> Settings:
         _refuse_misspelt([*os.environ, *dotenv.dotenv_values(".env", encoding="utf-8-sig")])
         return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        got = "" if name.endswith(("url", "token")) else f", not {problem['input']!r}"
-        expected = problem["msg"].removeprefix("Value error, ")
-        expected = _EXPECTED.get(name, expected)
-        raise ConfigError(f"{PREFIX}{name.upper()}: {expected}{got}") from None
+        raise ConfigError(_describe(error)) from None
     except UnicodeDecodeError:
         raise ConfigError(".env is not UTF-8: save it again with that encoding") from None
 
 
+def _describe(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    expected = _EXPECTED.get(name) or problem["msg"].removeprefix("Value error, ")
+    may_be_secret = name.endswith(("url", "token"))
+    got = "" if may_be_secret else f", not {problem['input']!r}"
+    return f"{PREFIX}{name.upper()}: {expected}{got}"
+
+
 def _refuse_misspelt(variables: list[str]) -> None:
-    """Only near misses: Kubernetes and plugins set other variables with our prefix."""
-    for variable in filter(lambda name: name.upper().startswith(PREFIX), variables):
+    """Raises for a variable whose name is nearly that of a setting.
+
+    Other unknown names are allowed: Kubernetes and plugins set variables with our prefix too.
+    """
+    for variable in variables:
+        if not variable.upper().startswith(PREFIX):
+            continue
         name = variable[len(PREFIX) :].lower()
         close = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.88)
         if close and close[0] != name:
@@ -132,7 +143,7 @@ def _refuse_misspelt(variables: list[str]) -> None:
 
 
 def state_folder() -> Path:
-    """Where this folder's private broker and default database live."""
+    """Creates and returns the folder of the private broker and the default database."""
     folder = Path.cwd() / STATE_FOLDER
     folder.mkdir(mode=0o700, exist_ok=True)
     (folder / ".gitignore").write_text("*\n")
@@ -140,7 +151,10 @@ def state_folder() -> Path:
 
 
 def running_broker(folder: Path) -> str | None:
-    """The URL file counts only while its owner holds the lock: a killed one leaves it behind."""
+    """Returns the URL of the private broker in a state folder, if that broker is running.
+
+    The lock shows whether it runs. The URL file does not: a killed broker leaves it behind.
+    """
     try:
         url = (folder / URL_FILE).read_text().strip()
         with filelock.FileLock(folder / BROKER_LOCK, blocking=False):
@@ -151,12 +165,12 @@ def running_broker(folder: Path) -> str | None:
         return None
 
 
-def _split(urls: str) -> list[str]:
+def _split_urls(urls: str) -> list[str]:
     return re.split(r"\s*,\s*(?=amqps?://)", urls.strip(), flags=re.IGNORECASE)
 
 
 def _check_url(url: str) -> None:
-    """Never quotes the URL: in a malformed one, any part may be the password."""
+    """Raises for a malformed URL, without quoting it: any part of it may be the password."""
     try:
         parts = urlsplit(url)
         well_formed = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment

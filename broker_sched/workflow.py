@@ -16,7 +16,7 @@ class _Reference:
 
 
 class Step(_Reference):
-    """Pass it as an argument, and it stands for the step's result."""
+    """A step of a workflow. As another step's argument, it stands for this step's result."""
 
     def __init__(self, name: str, fields: dict[str, Any]) -> None:
         super().__init__(RESULT, name)
@@ -25,7 +25,7 @@ class Step(_Reference):
 
     @property
     def outcome(self) -> object:
-        """As an argument: `{"state": ..., "error": ...}`."""
+        """An argument that stands for how this step ended: `{"state": ..., "error": ...}`."""
         return _Reference(OUTCOME, self.name)
 
     def after(self, *steps: "Step | str") -> Self:
@@ -40,7 +40,10 @@ class Step(_Reference):
     def for_each(
         self, items: object, *, max_parallel: int | None = None, allow_failures: bool = False
     ) -> Self:
-        """One job for each item of a list, a param or a step's result, as its first argument."""
+        """Makes this step a fan-out: one job for each item, with the item as its first argument.
+
+        `items` is a list, a param, or a step whose result is a list.
+        """
         listed = list(items) if isinstance(items, range | tuple) else items
         self._fields |= {
             "for_each": _as_data(listed),
@@ -61,7 +64,7 @@ class Workflow:
     def step(
         self, name: str, task: Task[..., Any, Any] | str, /, *args: Any, **kwargs: Any
     ) -> Step:
-        """`task` is a task, with any `options`, or a task's name."""
+        """Adds a step. `task` is a task, the result of `task.options(...)`, or a task's name."""
         if not isinstance(name, str):
             raise InvalidJob('a step needs a name first, as in step("merge", merge, totals)')
         if name in self._steps:
@@ -72,11 +75,11 @@ class Workflow:
         return self._steps[name]
 
     def param(self, name: str) -> object:
-        """As an argument, it stands for that param of the run."""
+        """Returns an argument that stands for the run's param of this name."""
         return _Reference(PARAM, name)
 
     def to_dict(self) -> dict[str, Any]:
-        """The workflow as plain JSON data."""
+        """Returns the workflow as plain JSON data."""
         steps = {name: dict(step._fields) for name, step in self._steps.items()}
         return {"name": self.name, "steps": steps, "params": ANY.to_data(self._params)}
 

@@ -10,27 +10,27 @@ T = TypeVar("T")
 
 
 class Acks(Generic[T]):
-    """The unsettled deliveries of one channel. A tag means nothing on any other."""
+    """Tracks and acknowledges the deliveries of one channel. A tag is valid on no other."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.unsettled: dict[int, T] = {}
-        """By tag, which is the order of arrival."""
-        self._held: list[int] | None = None
+        """The deliveries that are not acknowledged yet, by tag, in the order of arrival."""
+        self._deferred: list[int] | None = None
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Meanwhile the consumers get no new credit."""
-        held = self._held = []
+        """Puts off acks until the block ends, so that they free no prefetch in the meantime."""
+        tags = self._deferred = []
         try:
             yield
         finally:
-            self._held = None
-            self.ack(held)
+            self._deferred = None
+            self.ack(tags)
 
     def ack(self, tags: Iterable[int]) -> None:
-        if self._held is not None:
-            self._held += tags
+        if self._deferred is not None:
+            self._deferred += tags
             return
         settled = sorted(tags)
         for tag in settled:

@@ -1,4 +1,4 @@
-"""pika's callbacks as awaitables."""
+"""Connections and channels that wrap pika's callbacks in awaitables."""
 
 import asyncio
 import logging
@@ -27,10 +27,11 @@ OnMessage = Callable[[Any, Any, pika.BasicProperties, bytes], None]
 
 
 class Connection:
-    """One connection. Whatever uses it ends with it, and recovery opens another."""
+    """A connection to the broker. It never reconnects: `Reconnector` opens a new one."""
 
     def __init__(self, url: str, name: str) -> None:
         self.blocked: str | None = None
+        """The broker's reason for blocking publishers, while a memory or disk alarm lasts."""
         self._loop = asyncio.get_running_loop()
         self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
         self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
@@ -73,6 +74,7 @@ class Connection:
     async def declare(
         self, settings: Settings, queues: Iterable[str], *, if_allowed: bool = False
     ) -> None:
+        """Declares the whole topology. `if_allowed` ignores a lack of permission to do so."""
         try:
             await self.declare_all(self.whole_topology(settings, queues))
         except ConnectionLost as lost:
@@ -87,7 +89,7 @@ class Connection:
         channel.pika.close()
 
     async def close(self) -> None:
-        """Sends what is buffered first, unless the broker has stopped reading."""
+        """Closes the connection. It sends its buffer first, unless the broker has blocked it."""
         try:
             if self._pika.is_open and not self.blocked:
                 self._pika.close()
@@ -104,21 +106,21 @@ class Connection:
 
     def _on_closed(self, _: object, error: BaseException) -> None:
         set_if_pending(self._opened, error)
-        set_if_pending(self.closed, _lost(error))
+        set_if_pending(self.closed, _as_connection_lost(error))
 
 
 class Channel:
     def __init__(self, connection: AsyncioConnection) -> None:
         self._loop = asyncio.get_running_loop()
         self._calls: set[asyncio.Future[Any]] = set()
-        self._opened = self._expect()
+        self._opened = self._new_call()
         self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
         self.pika: pika.channel.Channel = connection.channel(
             on_open_callback=lambda _: set_if_pending(self._opened, None)
         )
         _deliver_despite_bad_headers(self.pika)
-        self.pika.add_on_close_callback(lambda _, error: self.fail(_lost(error)))
-        # It means that the queue is gone, and starting over declares it again.
+        self.pika.add_on_close_callback(lambda _, error: self.fail(_as_connection_lost(error)))
+        # The broker cancels a consumer whose queue is gone. Reconnecting declares the queue again.
         self.pika.add_on_cancel_callback(
             lambda _: self.fail(ConnectionLost("the broker cancelled a consumer"))
         )
@@ -132,20 +134,19 @@ class Channel:
         return self.pika.is_open and not self.closed.done()
 
     def check_open(self) -> None:
-        if not self.is_open:
-            raise (
-                self.closed.result()
-                if self.closed.done()
-                else ConnectionLost("the channel is closing")
-            )
+        if self.closed.done():
+            raise self.closed.result()
+        if not self.pika.is_open:
+            raise ConnectionLost("the channel is closing")
 
     async def until_lost(self) -> None:
+        """Waits for the channel to close, and then raises the cause."""
         raise await asyncio.shield(self.closed)
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls one of pika's channel methods, and returns the broker's answer."""
         self.check_open()
-        answer = self._expect()
+        answer = self._new_call()
         method(*args, callback=lambda frame: set_if_pending(answer, frame.method), **kwargs)
         return await answer
 
@@ -161,7 +162,10 @@ class Channel:
         return str(answer.consumer_tag)
 
     async def ready_count(self, queue: str) -> int:
-        """The messages that it does not count have arrived by the time that it returns."""
+        """Counts the messages that wait in a queue.
+
+        A message that had left the queue for this channel has arrived when the call returns.
+        """
         count = (await self.call(self.pika.queue_declare, queue, passive=True)).message_count
         # The answer overtakes deliveries that wait in the broker's channel; a second one cannot.
         await self.call(self.pika.queue_declare, queue, passive=True)
@@ -180,12 +184,13 @@ class Channel:
                 await self.call(bind, destination, source, key, arguments)
 
     def fail(self, lost: ConnectionLost) -> None:
+        """Marks the channel as closed, and fails every call that waits for an answer."""
         set_if_pending(self.closed, lost)
         for call in self._calls:
             if not call.done():
                 call.set_exception(lost)
 
-    def _expect(self) -> asyncio.Future[Any]:
+    def _new_call(self) -> asyncio.Future[Any]:
         answer: asyncio.Future[Any] = self._loop.create_future()
         self._calls.add(answer)
         answer.add_done_callback(self._calls.discard)
@@ -193,9 +198,12 @@ class Channel:
 
 
 Prepare = Callable[[Connection], Awaitable[None]]
+"""Runs on each new connection before it is used, usually to declare the topology."""
 
 
 class ChannelSession:
+    """A connection with one channel on it. The two are opened and closed together."""
+
     def __init__(self, connection: Connection, channel: Channel) -> None:
         self.connection = connection
         self.channel = channel
@@ -220,7 +228,7 @@ class ChannelSession:
         await self.connection.close()
 
     async def _start(self) -> None:
-        """For subclasses."""
+        """Lets a subclass set up the newly opened channel."""
 
 
 def set_if_pending(future: asyncio.Future[Any], value: object) -> None:
@@ -229,7 +237,10 @@ def set_if_pending(future: asyncio.Future[Any], value: object) -> None:
 
 
 def _deliver_despite_bad_headers(channel: Any) -> None:
-    """pika rejects a message whose headers nest too deep, unseen. Its job may be fine."""
+    """Stops pika from silently rejecting a message whose headers nest too deep.
+
+    The job in the message's body may be valid all the same.
+    """
     deliver = channel._on_deliver
 
     def on_deliver(method: Any, header: Any, body: bytes) -> None:
@@ -259,7 +270,8 @@ def _parameters(url: str, name: str) -> pika.URLParameters:
 
 
 def _open_error(url: str, error: BaseException) -> Exception:
-    # pika also says "probable" when a broker that is stopping drops the handshake.
+    # Only the cause is reliable: pika also reports a "probable" authentication error when a
+    # broker that is stopping drops the handshake.
     if isinstance(error.__cause__, exceptions.ConnectionClosedByBroker):
         if error.__cause__.reply_code == errors.ACCESS_REFUSED:
             return errors.login_refused(url)
@@ -273,7 +285,7 @@ def _open_error(url: str, error: BaseException) -> Exception:
 
 
 def _root_cause(error: BaseException) -> str:
-    """pika wraps a socket's error in up to three layers."""
+    """Returns the text of the innermost error. pika wraps a socket's in up to three layers."""
     inner = getattr(error, "exceptions", None) or [getattr(error, "exception", None), *error.args]
     for candidate in reversed(inner):
         if isinstance(candidate, BaseException):
@@ -281,7 +293,7 @@ def _root_cause(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def _lost(error: BaseException) -> ConnectionLost:
+def _as_connection_lost(error: BaseException) -> ConnectionLost:
     if isinstance(error, exceptions.ChannelClosedByBroker):
         return ConnectionLost(error.reply_text, error.reply_code)
     return ConnectionLost(getattr(error, "reply_text", None) or _root_cause(error))

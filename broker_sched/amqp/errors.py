@@ -1,4 +1,4 @@
-"""Which of the broker's refusals are worth another try, and how to word them."""
+"""The broker's errors: `ConnectionLost` if trying again may help, and `ConfigError` if not."""
 
 import re
 from urllib.parse import unquote, urlsplit
@@ -22,7 +22,7 @@ class ConnectionLost(Exception):
 
 
 def address(url: str) -> str:
-    """The part of a URL that is safe to print."""
+    """Returns a URL without its credentials and options, so that it is safe to print."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 

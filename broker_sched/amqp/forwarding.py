@@ -9,7 +9,7 @@ from broker_sched.protocol.headers import PREFIX, SUBMITTED
 from broker_sched.protocol.message import PERSISTENT
 
 # Not `user_id`, which must match the publisher, nor `expiration`, which would cut a wait short.
-_KEPT = (
+_KEPT_PROPERTIES = (
     "content_type",
     "content_encoding",
     "priority",
@@ -21,30 +21,32 @@ _KEPT = (
     "app_id",
 )
 # With x-death attached, RabbitMQ 3.13 sees a cycle and drops the job. CC and BCC route copies.
-_DROPPED = {"x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC", "reason"}
+_DROPPED_HEADERS = {"x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC", "reason"}
 _DROPPED_PREFIXES = (PREFIX, "x-first-death-", "x-last-death-")
 # All properties share one 128 KiB frame, and a larger one closes the connection.
 _MOST_HEADER_BYTES = 64 * 1024
 
 
 def forwarded(properties: pika.BasicProperties, ours: dict[str, Any]) -> dict[str, Any]:
-    """The publisher's own properties and headers, with our headers replaced."""
+    """Returns the publisher's properties and headers, with `ours` in place of our old headers."""
     received = properties.headers or {}
     headers = {
         name: value
         for name, value in received.items()
-        if isinstance(name, str) and name not in _DROPPED and not name.startswith(_DROPPED_PREFIXES)
+        if isinstance(name, str)
+        and name not in _DROPPED_HEADERS
+        and not name.startswith(_DROPPED_PREFIXES)
     }
-    if headers and not _fit(headers):
+    if headers and not _fits_in_frame(headers):
         headers = {}
     if isinstance(submitted := received.get(SUBMITTED), int):
         headers[SUBMITTED] = submitted
-    kept = {name: getattr(properties, name) for name in _KEPT}
+    kept = {name: getattr(properties, name) for name in _KEPT_PROPERTIES}
     return kept | {"delivery_mode": PERSISTENT, "headers": headers | ours}
 
 
 def pack_properties(properties: dict[str, Any]) -> bytes:
-    """For the store, in AMQP's own encoding, which keeps whatever a publisher put there."""
+    """Encodes properties for the store. AMQP's own encoding keeps any value that they can hold."""
     return b"".join(pika.BasicProperties(**properties).encode())
 
 
@@ -52,7 +54,7 @@ def unpack_properties(packed: bytes) -> pika.BasicProperties:
     return pika.BasicProperties().decode(packed)
 
 
-def _fit(headers: dict[str, Any]) -> bool:
+def _fits_in_frame(headers: dict[str, Any]) -> bool:
     try:
         return data.encode_table([], headers) <= _MOST_HEADER_BYTES
     except (exceptions.AMQPError, ValueError):

@@ -1,7 +1,13 @@
-"""A shortcut through pika for the two things that happen for every job: a delivery and a publish.
+"""A fast path through pika for the two things that happen for every job: a delivery and a publish.
 
 Left to pika, their frames cost as much as all the rest of a short job. Jobs in a row mostly have
 the same route and properties, so pika still decodes and encodes those, but only when they change.
+
+A frame is a 7-byte start (type, channel, payload size), the payload and one end byte, which is
+where the 7 and the 8 below come from. A message is a method frame (deliver or publish), a content
+header frame with the properties, and its body frames. A deliver's payload is a 4-byte method id,
+the consumer tag with a length byte before it (at offset 11 of the frame), the delivery tag, the
+redelivered flag, the exchange and the routing key.
 """
 
 import contextlib
@@ -17,16 +23,16 @@ from pika.adapters.asyncio_connection import AsyncioConnection
 
 from broker_sched.protocol.message import Message
 
-_START = struct.Struct(">BHI")  # Any frame: type, channel, size.
-_HEADER = struct.Struct(">BHIHHQ")  # With class, weight and the size of the body.
-_TAG = struct.Struct(">Q?")  # With the redelivered flag.
-_DELIVER = struct.pack(">I", spec.Basic.Deliver.INDEX)
-_END = bytes([spec.FRAME_END])
+_FRAME_START = struct.Struct(">BHI")  # Any frame: type, channel, size.
+_CONTENT_HEADER = struct.Struct(">BHIHHQ")  # A frame start, then class, weight and body size.
+_DELIVERY_TAG = struct.Struct(">Q?")  # The tag, then the redelivered flag.
+_DELIVER_METHOD = struct.pack(">I", spec.Basic.Deliver.INDEX)
+_FRAME_END = bytes([spec.FRAME_END])
 _MOST_ROUTES = 64
 
 
 class Deliver(msgspec.Struct, gc=False):
-    """As pika's method of that name."""
+    """A cheaper stand-in for `pika.spec.Basic.Deliver`, with the same fields."""
 
     delivery_tag: int
     redelivered: bool
@@ -36,19 +42,25 @@ class Deliver(msgspec.Struct, gc=False):
 
 
 class FastPathConnection(AsyncioConnection):
-    """Consumers must not change the properties that they get: several deliveries share them."""
+    """A pika connection that parses deliveries itself.
+
+    Consumers must not change the properties that they get: several deliveries share them.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._unread = b""
         self._routes: dict[bytes, tuple[Any, Any, Any]] = {}
-        self._last_read = b"", pika.BasicProperties()
+        self._last_properties = b"", pika.BasicProperties()
         super().__init__(*args, **kwargs)
 
     def send_at_once(self, data: bytes) -> None:
-        """pika would first ask the loop whether the socket has room, which it mostly has."""
+        """Writes straight to the socket, and leaves to pika only what does not fit.
+
+        pika would first ask the event loop whether the socket has room, which it mostly has.
+        """
         transport: Any = self._transport
         if self.params.ssl_options is None and not transport.get_write_buffer_size():
-            with contextlib.suppress(OSError):  # pika meets it again, and knows what to do.
+            with contextlib.suppress(OSError):  # pika's write gets the error too, and handles it.
                 data = data[transport._sock.send(data) :]
         if data:
             self._adapter_emit_data(data)
@@ -57,66 +69,80 @@ class FastPathConnection(AsyncioConnection):
         try:
             super()._adapter_emit_data(data)
         except RuntimeError:
-            # uvloop stops watching a socket that was reset, also before pika has read up to there.
-            # Not now: a heartbeat that is being sent would set its timer again.
+            # uvloop stops watching a socket that was reset, even before pika has read the reset.
+            # The abort is put off, because a heartbeat that is being sent would restart its timer.
             self._adapter_call_later(0, functools.partial(self.abort, "the connection was reset"))
 
     def abort(self, why: str) -> None:
-        """pika has no public way to drop a connection whose peer does not answer."""
+        """Drops the connection without waiting for the peer, which pika's API cannot do."""
         if not self.is_closed:
             self._terminate_stream(exceptions.StreamLostError(why))
 
     def _on_data_available(self, data_in: bytes) -> None:
         if not self._unread and (not self.is_open or self._frame_buffer):
-            super()._on_data_available(data_in)  # The handshake, and whatever is no broker.
+            # pika handles the handshake, and a peer that does not speak AMQP.
+            super()._on_data_available(data_in)
             return
         data, at = self._unread + data_in, 0
-        while at + _START.size <= len(data) and not self.is_closed:
-            kind, number, size = _START.unpack_from(data, at)
+        while at + _FRAME_START.size <= len(data) and not self.is_closed:
+            kind, channel_number, size = _FRAME_START.unpack_from(data, at)
             end = at + size + 8
             if end > len(data) and size <= self.params.frame_max:
                 break
-            is_delivery = kind == spec.FRAME_METHOD and data.startswith(_DELIVER, at + 7)
-            if is_delivery and (after := self._deliver(number, data, at, end)):
-                self.bytes_received += after - at  # They count as a heartbeat.
+            is_delivery = kind == spec.FRAME_METHOD and data.startswith(_DELIVER_METHOD, at + 7)
+            if is_delivery and (after := self._deliver(channel_number, data, at, end)):
+                self.bytes_received += after - at  # pika's heartbeat check watches this count.
                 at = after
             else:
                 super()._on_data_available(data[at:end])
                 at = end
         self._unread = data[at:]
 
-    def _deliver(self, number: int, data: bytes, at: int, header_at: int) -> int | None:
-        """Returns where the message ends, or None for one that pika must see to."""
+    def _deliver(self, channel_number: int, data: bytes, at: int, header_at: int) -> int | None:
+        """Passes the message that starts at `at` to its consumer, and returns where it ends.
+
+        Returns None, with nothing delivered, for a message that pika must handle: for example
+        one that has not arrived in full, or whose body is not exactly one frame.
+        """
         try:
-            kind, header_on, header_size, _, _, size = _HEADER.unpack_from(data, header_at)
+            kind, header_channel, header_size, _, _, size = _CONTENT_HEADER.unpack_from(
+                data, header_at
+            )
             body_at = header_at + header_size + 8
-            body_start = _START.unpack_from(data, body_at)
+            body_start = _FRAME_START.unpack_from(data, body_at)
         except struct.error:
             return None
         end: int = body_at + size + 8
-        channel = self._channels.get(number)
-        is_whole = body_start == (spec.FRAME_BODY, number, size) and end <= len(data)
-        if not is_whole or (kind, header_on) != (spec.FRAME_HEADER, number):
+        channel = self._channels.get(channel_number)
+        is_whole = body_start == (spec.FRAME_BODY, channel_number, size) and end <= len(data)
+        if not is_whole or (kind, header_channel) != (spec.FRAME_HEADER, channel_number):
             return None
 
         tag_at = at + 12 + data[at + 11]
-        same = data[at + 11 : tag_at] + data[tag_at + _TAG.size : header_at]
-        if (route := self._routes.get(same)) is None:
+        # The route is all of the method but the two fields that differ for each delivery.
+        route_key = data[at + 11 : tag_at] + data[tag_at + _DELIVERY_TAG.size : header_at]
+        if (route := self._routes.get(route_key)) is None:
             if len(self._routes) == _MOST_ROUTES:
                 self._routes.clear()
             method = spec.Basic.Deliver().decode(data[at + 11 : header_at - 1])
-            route = self._routes[same] = method.consumer_tag, method.exchange, method.routing_key
+            route = self._routes[route_key] = (
+                method.consumer_tag,
+                method.exchange,
+                method.routing_key,
+            )
         if channel is None or not channel.is_open or route[0] not in channel._consumers:
             return None
 
-        if (packed := data[header_at + _HEADER.size : body_at - 1]) != self._last_read[0]:
+        if (
+            packed := data[header_at + _CONTENT_HEADER.size : body_at - 1]
+        ) != self._last_properties[0]:
             try:
-                self._last_read = packed, pika.BasicProperties().decode(packed)
+                self._last_properties = packed, pika.BasicProperties().decode(packed)
             except Exception:
                 return None
-        delivered: Any = Deliver(*_TAG.unpack_from(data, tag_at), *route)
+        delivered: Any = Deliver(*_DELIVERY_TAG.unpack_from(data, tag_at), *route)
         channel._consumers[route[0]](
-            channel, delivered, self._last_read[1], data[body_at + 7 : end - 1]
+            channel, delivered, self._last_properties[1], data[body_at + 7 : end - 1]
         )
         return end
 
@@ -126,30 +152,46 @@ class FrameWriter:
 
     def __init__(self, channel: Any) -> None:
         self._connection = channel.connection
-        self._number: int = channel.channel_number
+        self._channel_number: int = channel.channel_number
         self._route: object = None
         self._properties: object = None
-        self._method = self._packed = b""
+        self._method_frame = self._packed_properties = b""
 
     def send(self, messages: Iterable[Message]) -> None:
-        """All of them, or none if one cannot be encoded."""
-        number, longest = self._number, self._connection.params.frame_max - 8
+        """Publishes all the messages in one write, or none if one cannot be encoded."""
+        channel_number, largest_part = self._channel_number, self._connection.params.frame_max - 8
         pieces: list[bytes] = []
         for message in messages:
             route: Any = message.exchange, message.routing_key, not message.best_effort
             if route != self._route:
                 publish = spec.Basic.Publish(0, *route)
-                self._method, self._route = frame.Method(number, publish).marshal(), route
-            # With the types, since 1 equals True. Only a foreign header can be nested.
-            kinds = [*map(type, (message.properties.get("headers") or {}).values())]
-            if (message.properties, kinds) != self._properties or dict in kinds or list in kinds:
-                self._packed = b"".join(pika.BasicProperties(**message.properties).encode()) + _END
-                self._properties = message.properties, kinds
-            body, size = message.body, len(self._packed) + 11
-            header = _HEADER.pack(spec.FRAME_HEADER, number, size, spec.Basic.INDEX, 0, len(body))
-            pieces += (self._method, header, self._packed)
-            for start in range(0, len(body), longest):
-                part = body[start : start + longest]
-                pieces += (_START.pack(spec.FRAME_BODY, number, len(part)), part, _END)
+                self._method_frame, self._route = (
+                    frame.Method(channel_number, publish).marshal(),
+                    route,
+                )
+            # Types are compared too, since 1 equals True but is encoded differently. Nested values
+            # would escape that check, so they are always encoded; only foreign headers have them.
+            header_types = [*map(type, (message.properties.get("headers") or {}).values())]
+            if (
+                (message.properties, header_types) != self._properties
+                or dict in header_types
+                or list in header_types
+            ):
+                self._packed_properties = (
+                    b"".join(pika.BasicProperties(**message.properties).encode()) + _FRAME_END
+                )
+                self._properties = message.properties, header_types
+            body, size = message.body, len(self._packed_properties) + 11
+            header = _CONTENT_HEADER.pack(
+                spec.FRAME_HEADER, channel_number, size, spec.Basic.INDEX, 0, len(body)
+            )
+            pieces += (self._method_frame, header, self._packed_properties)
+            for start in range(0, len(body), largest_part):
+                part = body[start : start + largest_part]
+                pieces += (
+                    _FRAME_START.pack(spec.FRAME_BODY, channel_number, len(part)),
+                    part,
+                    _FRAME_END,
+                )
         if pieces:
             self._connection.send_at_once(b"".join(pieces))

@@ -37,9 +37,10 @@ def levels(names: Names) -> list[Declaration]:
 
 
 def entry(names: Names, seconds: float) -> tuple[str, dict[str, Any]]:
-    """The exchange and the headers that make a message wait at least this long."""
+    """Returns the exchange and the headers that make a message wait at least this long."""
     steps = math.ceil(round(seconds * 1000 / LADDER_STEP_MS, 6))
     if steps == 0:
         return names.route, {}
     top = steps.bit_length() - 1
-    return names.retry(top), {_header(n): True for n in range(top + 1) if steps >> n & 1}
+    set_bits = [level for level in range(top + 1) if steps & (1 << level)]
+    return names.retry(top), {_header(level): True for level in set_bits}

@@ -24,8 +24,8 @@ class Batch:
         self.unconfirmed = dict(enumerate(messages))
 
 
-class _Flight:
-    """One try at publishing a batch."""
+class _SentBatch:
+    """One sending of a batch, which waits for the broker's ack or nack of each message."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -36,26 +36,26 @@ class _Flight:
 
 
 class PublishingSession(ChannelSession):
-    """Pipelined publisher confirms."""
+    """A channel that publishes with confirms. Many batches can wait for theirs at once."""
 
     async def _start(self) -> None:
-        self._pending: dict[int, tuple[_Flight, int]] = {}
+        self._pending: dict[int, tuple[_SentBatch, int]] = {}
         self._writer = FrameWriter(self.channel.pika)
         self._last_tag = 0
-        self._answered_to = 0
+        self._answered_up_to = 0
         self.channel.pika.add_on_return_callback(self._on_return)
         self.channel.closed.add_done_callback(self._on_closed)
         await self.channel.call(self.channel.pika.confirm_delivery, self._on_confirm)
 
     async def publish(self, batch: Batch) -> None:
-        """Returns when the broker has answered for every message, with a yes or a no."""
+        """Publishes a batch, and returns when the broker has acked or nacked every message."""
         self.channel.check_open()
-        flight = _Flight(batch)
+        sent = _SentBatch(batch)
         self._writer.send(batch.unconfirmed.values())
         for index in batch.unconfirmed:
             self._last_tag += 1
-            self._pending[self._last_tag] = flight, index
-        if lost := await flight.answered:
+            self._pending[self._last_tag] = sent, index
+        if lost := await sent.answered:
             raise lost
 
     def _on_confirm(self, frame: Any) -> None:
@@ -63,31 +63,35 @@ class PublishingSession(ChannelSession):
             return
         answer = frame.method
         last = answer.delivery_tag
-        first = self._answered_to + 1 if answer.multiple else last
-        if first == self._answered_to + 1:
-            self._answered_to = last
+        first = self._answered_up_to + 1 if answer.multiple else last
+        if first == self._answered_up_to + 1:
+            self._answered_up_to = last
         for tag in range(first, last + 1):
             if entry := self._pending.pop(tag, None):
-                flight, index = entry
-                unconfirmed = flight.batch.unconfirmed
+                sent, index = entry
+                unconfirmed = sent.batch.unconfirmed
                 if isinstance(answer, Basic.Ack) or unconfirmed[index].best_effort:
                     del unconfirmed[index]
-                flight.unanswered -= 1
-                if not flight.unanswered:
-                    set_if_pending(flight.answered, None)
+                sent.unanswered -= 1
+                if not sent.unanswered:
+                    set_if_pending(sent.answered, None)
 
     def _on_return(self, _: object, method: Any, *__: object) -> None:
-        # The confirm that follows is a lie. Starting over declares the missing part again.
+        # The broker goes on to confirm a message that it could not route, so the channel must
+        # fail first. Reconnecting declares the missing queue or binding again.
         self.channel.fail(ConnectionLost(f"no queue is bound to {method.exchange}"))
 
     def _on_closed(self, closed: asyncio.Future[ConnectionLost]) -> None:
-        for flight, _ in self._pending.values():
-            set_if_pending(flight.answered, closed.result())
+        for sent, _ in self._pending.values():
+            set_if_pending(sent.answered, closed.result())
         self._pending.clear()
 
 
 class Publisher:
-    """For workers and servers, which have no deadline and nobody to raise to."""
+    """Publishes until the broker confirms, however long that takes.
+
+    Workers and servers use it: unlike a client, they have no deadline and no caller to raise to.
+    """
 
     def __init__(self, settings: Settings, name: str, prepare: Prepare) -> None:
         self.reconnector = Reconnector(
@@ -103,9 +107,9 @@ class Publisher:
         while batch.unconfirmed:
             try:
                 await (await self.reconnector.get()).publish(batch)
-                trouble = "a queue refused it"
+                problem = "a queue refused it"
             except ConnectionLost as lost:
-                trouble = str(lost)
+                problem = str(lost)
                 if lost.code == errors.ACCESS_REFUSED:
                     # A reply that we may not send must not hold up the job's record.
                     batch.unconfirmed = {
@@ -114,6 +118,6 @@ class Publisher:
                         if not message.best_effort
                     }
             if batch.unconfirmed:
-                log.warning("a publish was not confirmed (%s); trying again", trouble)
+                log.warning("a publish was not confirmed (%s); trying again", problem)
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 3)

@@ -11,14 +11,17 @@ _OPTIONS = ("cacertfile", "certfile", "keyfile", "auth_mechanism")
 
 class TlsOptions(NamedTuple):
     url: str
-    """Without those options."""
+    """The URL without its TLS options."""
     context: ssl.SSLContext | None
     uses_external_auth: bool
     """Whether the client certificate stands for the user name and password."""
 
 
 def read_url(url: str) -> TlsOptions:
-    """Reads the files anew each time, so that a renewed certificate needs no restart."""
+    """Splits the TLS options off a URL.
+
+    Every call reads the files again, so that a renewed certificate needs no restart.
+    """
     parts = urlsplit(url)
     rest = dict(parse_qsl(parts.query))
     given = {name: rest.pop(name) for name in _OPTIONS if name in rest}
@@ -29,22 +32,23 @@ def read_url(url: str) -> TlsOptions:
         raise ConfigError("BROKER_SCHED_URL: keyfile and auth_mechanism=external need a certfile")
     if given and parts.scheme != "amqps":
         raise ConfigError(f"BROKER_SCHED_URL has {min(given)}, so it must begin with amqps://")
-    context = _context(given) if parts.scheme == "amqps" else None
     return TlsOptions(
-        parts._replace(query=urlencode(rest)).geturl(), context, mechanism == "external"
+        url=parts._replace(query=urlencode(rest)).geturl(),
+        context=_context(given) if parts.scheme == "amqps" else None,
+        uses_external_auth=mechanism == "external",
     )
 
 
 def _context(files: dict[str, str]) -> ssl.SSLContext:
-    tried = "cacertfile"
+    being_read = "cacertfile"
     try:
         context = ssl.create_default_context(cafile=files.get("cacertfile"))
         if "certfile" in files:
-            tried = "certfile or keyfile"
+            being_read = "certfile or keyfile"
             # With no password, OpenSSL would ask the terminal for that of an encrypted key.
             context.load_cert_chain(files["certfile"], files.get("keyfile"), password=lambda: "")
     except OSError as error:
         raise ConfigError(
-            f"BROKER_SCHED_URL: its {tried} cannot be read as unencrypted PEM ({error.strerror})"
+            f"BROKER_SCHED_URL: its {being_read} cannot be read as unencrypted PEM ({error.strerror})"
         ) from None
     return context

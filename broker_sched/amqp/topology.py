@@ -1,4 +1,4 @@
-"""The exchanges, queues and bindings of a namespace, as data that either library can declare."""
+"""The exchanges, queues and bindings of a namespace, as data for pika or aio-pika to declare."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,6 +43,8 @@ Declaration = Exchange | Queue | Binding
 
 
 class Names:
+    """The names of a namespace's exchanges and queues."""
+
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
         self.jobs = f"{namespace}.jobs"
@@ -65,7 +67,7 @@ class Names:
         return f"{self.namespace}.retry.{level}"
 
 
-def _plain(queue_type: str) -> dict[str, Any]:
+def _base_arguments(queue_type: str) -> dict[str, Any]:
     arguments: dict[str, Any] = {"x-queue-type": queue_type}
     if queue_type == "quorum":
         # The default of 20 would delete the neighbours of a job that crashes workers. Not -1,
@@ -77,10 +79,16 @@ def _plain(queue_type: str) -> dict[str, Any]:
 def core(
     names: Names, queues: Iterable[str], queue_type: str, version: tuple[int, ...]
 ) -> list[Declaration]:
-    """What a publisher needs. Jobs can enter only once their way is complete."""
-    plain = _plain(queue_type)
-    lossless = plain | (LOSSLESS_DEAD_LETTERING if queue_type == "quorum" else {})
-    recorded = lossless | {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": names.aside}
+    """Returns what must exist before a job is published.
+
+    The `jobs` exchange comes last, so that no job can be published while its route is incomplete.
+    """
+    base = _base_arguments(queue_type)
+    lossless = base | (LOSSLESS_DEAD_LETTERING if queue_type == "quorum" else {})
+    server_input = lossless | {
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": names.aside,
+    }
     work = lossless | {"x-dead-letter-exchange": names.dead}
     if queue_type == "classic":
         work["x-max-priority"] = int(Priority.CRITICAL)
@@ -88,16 +96,16 @@ def core(
     if queue_type == "quorum" or version < (4, 3):
         work["x-consumer-timeout"] = _CONSUMER_TIMEOUT_MS
     declarations: list[Declaration] = [
-        Queue(names.aside, plain),
-        Queue(names.tracker, recorded),
+        Queue(names.aside, base),
+        Queue(names.tracker, server_input),
         Exchange(names.events, "fanout"),
         Binding(names.events, names.tracker),
         Exchange(names.admit, "fanout"),
         Binding(names.admit, names.tracker),
-        Queue(names.dead, recorded),
+        Queue(names.dead, server_input),
         Exchange(names.dead, "fanout"),
         Binding(names.dead, names.dead),
-        Queue(names.control, plain),
+        Queue(names.control, base),
         Exchange(names.control, "fanout"),
         Binding(names.control, names.control),
         Exchange(names.route, "direct", {"alternate-exchange": names.dead}),
@@ -116,7 +124,7 @@ def core(
 
 
 def fleet(names: Names, queue_type: str) -> list[Declaration]:
-    """What only workers and servers need, beside the retry ladder."""
+    """Returns what only workers and servers need, apart from the retry ladder."""
     stream = {
         "x-queue-type": "stream",
         "x-max-age": f"{KEPT_SECONDS}s",
@@ -127,8 +135,10 @@ def fleet(names: Names, queue_type: str) -> list[Declaration]:
         Exchange(names.notices, "fanout"),
         Binding(names.notices, names.notices),
         Exchange(names.peers, "fanout"),
-        # Not the tracker's queue, whose backlog would make every worker look lost.
-        Queue(names.workers, _plain(queue_type) | {"x-message-ttl": HEARTBEAT_SECONDS * 1000}),
+        # Heartbeats have their own queue: behind the tracker's backlog, workers would look lost.
+        Queue(
+            names.workers, _base_arguments(queue_type) | {"x-message-ttl": HEARTBEAT_SECONDS * 1000}
+        ),
         Exchange(names.workers, "fanout"),
         Binding(names.workers, names.workers),
     ]
