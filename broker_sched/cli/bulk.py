@@ -10,17 +10,19 @@ from broker_sched.cli import options
 
 
 class Change(NamedTuple):
+    """An operation on many jobs, with the words for its question and its report."""
+
     op: str
     verb: str
-    done: str
+    past_tense: str
     noun: str
-    needs: str
-    """What an id has to be."""
+    applies_to: str
+    """The kind of job that the operation changes, for the error about ids that did not match."""
     params: Mapping[str, Any] = {}
-    if_none: str = ""
+    hint_if_none: str = ""
 
 
-arguments: Callable[[Any], Any] = options.together(
+arguments: Callable[[Any], Any] = options.combine(
     click.argument("ids", nargs=-1),
     options.filters,
     click.option("--all", "everything", is_flag=True, help="All of them, with no filter."),
@@ -29,31 +31,37 @@ arguments: Callable[[Any], Any] = options.together(
 )
 
 
-def apply(change: Change, everything: bool, yes: bool, as_json: bool, **wanted: Any) -> None:
+def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+    """Counts the matching jobs, asks for confirmation if need be, and changes them."""
     from broker_sched.cli import output
 
-    def some(count: int) -> str:
+    def counted(count: int) -> str:
         return f"{count:,} {change.noun}{'' if count == 1 else 's'}"
 
-    if not (params := options.given(wanted)) and not everything:
+    params = options.without_unset(filters)
+    if not params and not everything:
         raise click.UsageError("give ids, a filter such as --task, or --all")
-    client, ids = options.connect(), set(wanted["ids"])
+    client = options.connect()
+    ids = set(filters["ids"])
     params |= {"all": everything, **change.params}
     # Counting first also shows, without a long wait, whether a server is there.
     count = client.request(change.op, params | {"dry_run": True})["count"]
     if count and not (yes or ids):
         if not sys.stdin.isatty():
-            raise click.UsageError(f"this would {change.verb} {some(count)}: add --yes to confirm")
-        click.confirm(f"{change.verb.title()} {some(count)}?", abort=True, err=True)
+            raise click.UsageError(
+                f"this would {change.verb} {counted(count)}: add --yes to confirm"
+            )
+        click.confirm(f"{change.verb.title()} {counted(count)}?", abort=True, err=True)
     if count:
         count = client.request(change.op, params, timeout=options.BULK_TIMEOUT)["count"]
     if as_json:
         output.print_json({"count": count})
     else:
-        click.echo(f"{change.done} {some(count)}.")
-        if change.if_none and not count:
-            click.echo(change.if_none, err=True)
+        click.echo(f"{change.past_tense} {counted(count)}.")
+        if change.hint_if_none and not count:
+            click.echo(change.hint_if_none, err=True)
     if count < len(ids):
+        unmatched = len(ids) - count
         raise click.ClickException(
-            f"{len(ids) - count} of the given ids matched no {change.needs}: see `jobs show ID`"
+            f"{unmatched} of the given ids matched no {change.applies_to}: see `jobs show ID`"
         )

@@ -1,4 +1,4 @@
-"""What `doctor` looks at."""
+"""The checks of `broker-sched doctor`. Each `judge_` function turns facts into findings."""
 
 import asyncio
 import time
@@ -30,14 +30,17 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-def examine(client: Client) -> Iterator[Finding]:
-    """Stops where the next checks would only repeat a problem."""
-    found = asyncio.run(_brokers(client._settings))
+_TOPOLOGY_OK = Finding("topology", "ok", "all exchanges and queues are there")
+
+
+def run_all(client: Client) -> Iterator[Finding]:
+    """Runs the checks in order, and stops where the next ones would only repeat a problem."""
+    found = asyncio.run(_check_brokers(client._settings))
     yield from found
-    if Finding("topology", "ok", _COMPLETE) not in found:
+    if _TOPOLOGY_OK not in found:
         return
     try:
-        client.request("server.get")  # The first one connects, which would blur the clocks.
+        client.request("server.get")  # Connects first, so that the timed request is short.
         before = time.time()
         server = msgspec.convert(client.request("server.get"), ServerStatus)
         after = time.time()
@@ -49,45 +52,46 @@ def examine(client: Client) -> Iterator[Finding]:
         yield Finding("server", "problem", str(error), fix)
         return
     yield from judge_fleet(queues, workers)
-    there = server.time.timestamp()
-    yield judge_clocks(min(max(there, before), after) - there, workers)
+    # The server read its clock during the request, so only a time outside that span is skew.
+    server_time = server.time.timestamp()
+    nearest_own_time = min(max(server_time, before), after)
+    yield judge_clocks(nearest_own_time - server_time, workers)
 
 
-_COMPLETE = "all exchanges and queues are there"
-
-
-async def _brokers(settings: Settings) -> list[Finding]:
+async def _check_brokers(settings: Settings) -> list[Finding]:
     found: list[Finding] = []
-    declared: list[Finding] = []
+    of_namespace: list[Finding] = []
     for url in settings.urls():
         try:
             connection = await Connection.open(url, "doctor")
-        except (ConnectionLost, ConfigError) as error:
-            fix = (
-                f"start RabbitMQ, or correct {PREFIX}URL"
-                if isinstance(error, ConnectionLost)
-                else None
-            )
+        except ConnectionLost as error:
+            fix = f"start RabbitMQ, or correct {PREFIX}URL"
             found.append(Finding("broker", "problem", str(error), fix))
+            continue
+        except ConfigError as error:  # Its message includes the fix.
+            found.append(Finding("broker", "problem", str(error)))
             continue
         try:
             found.append(judge_version(errors.address(url), connection.version))
-            if not declared:
-                declared = await asyncio.wait_for(_topology(connection, settings), 20)
-                declared.append(judge_priority(settings.queue_type, connection.version))
+            if not of_namespace:
+                of_namespace = await asyncio.wait_for(_check_topology(connection, settings), 20)
+                of_namespace.append(judge_priority(settings.queue_type, connection.version))
         except (ConnectionLost, TimeoutError) as error:
             cause = str(error) or "the broker does not answer"
             found.append(Finding("topology", "problem", cause, "read RabbitMQ's log"))
         finally:
             await connection.close()
-    return found + declared
+    return found + of_namespace
 
 
-async def _topology(connection: Connection, settings: Settings) -> list[Finding]:
-    """Declaring what exists changes nothing, and tries its arguments and our permissions."""
+async def _check_topology(connection: Connection, settings: Settings) -> list[Finding]:
+    """Checks that the topology exists, and then declares it again.
+
+    Declaring what exists changes nothing, but it fails on other arguments or missing permissions.
+    """
     items = connection.whole_topology(settings, [DEFAULT_QUEUE])
     try:
-        await _look_up(connection, items)
+        await _check_existence(connection, items)
         await connection.declare_all(items)
     except ConnectionLost as lost:
         if lost.code == errors.ACCESS_REFUSED:
@@ -101,10 +105,10 @@ async def _topology(connection: Connection, settings: Settings) -> list[Finding]
             return [Finding("topology", "problem", str(lost), fix)]
         raise
     allowed = f"this user may declare and bind all of namespace {settings.namespace}"
-    return [Finding("permissions", "ok", allowed), Finding("topology", "ok", _COMPLETE)]
+    return [Finding("permissions", "ok", allowed), _TOPOLOGY_OK]
 
 
-async def _look_up(connection: Connection, items: list[Declaration]) -> None:
+async def _check_existence(connection: Connection, items: list[Declaration]) -> None:
     channel = await connection.channel()
     for item in items:
         if not isinstance(item, Binding):

@@ -6,7 +6,16 @@ import click
 
 from broker_sched.cli import bulk, jobs, options
 
-_LETTER = "dead letter"
+_REPLAY = bulk.Change(
+    "dead.replay",
+    verb="replay",
+    past_tense="Replayed",
+    noun="dead letter",
+    applies_to="dead letter",
+)
+_PURGE = bulk.Change(
+    "dead.purge", verb="purge", past_tense="Purged", noun="dead letter", applies_to="dead letter"
+)
 
 
 @click.group()
@@ -18,12 +27,19 @@ def dead() -> None:
 @click.argument("ids", nargs=-1)
 @options.filters
 @options.paging
-def list_(limit: int, as_json: bool, **wanted: Any) -> None:
+def list_(limit: int, as_json: bool, **filters: Any) -> None:
     """List dead letters, newest first."""
     from broker_sched.cli import job_views, output
 
-    client, params = options.connect(), options.given(wanted)
-    output.listing(client, "dead.list", params, limit, as_json, job_views.show_jobs, "dead letters")
+    output.print_list(
+        options.connect(),
+        "dead.list",
+        options.without_unset(filters),
+        limit=limit,
+        as_json=as_json,
+        show=job_views.show_jobs,
+        noun="dead letters",
+    )
 
 
 dead.add_command(jobs.show)
@@ -37,16 +53,21 @@ def groups(as_json: bool) -> None:
 
     found = options.connect().request("dead.groups")["groups"]
     if as_json or not found:
-        return output.print_json(found) if as_json else click.echo("No dead letters.")
+        output.print_answer(found, as_json=as_json, text="No dead letters.")
+        return
+    header = ("count", "task", "error type", "reason", "latest", "its id")
     rows = [
         (
-            *(f"{g['count']:,}", g["task"], g["error_type"], g["reason"]),
-            *(output.short_time(g["last_at"]), g["example_id"]),
+            f"{group['count']:,}",
+            group["task"],
+            group["error_type"],
+            group["reason"],
+            output.short_time(group["last_at"]),
+            group["example_id"],
         )
-        for g in found
+        for group in found
     ]
-    header = ("count", "task", "error type", "reason", "latest", "its id")
-    return output.table(header, rows, [group["example_message"] for group in found])
+    output.table(header, rows, [group["example_message"] for group in found])
 
 
 @dead.command()
@@ -56,11 +77,11 @@ def replay(**arguments: Any) -> None:
 
     Each keeps its id and gets all its retries anew.
     """
-    bulk.apply(bulk.Change("dead.replay", "replay", "Replayed", _LETTER, _LETTER), **arguments)
+    bulk.apply(_REPLAY, **arguments)
 
 
 @dead.command()
 @bulk.arguments
 def purge(**arguments: Any) -> None:
     """Delete dead letters for good, by id or filter."""
-    bulk.apply(bulk.Change("dead.purge", "purge", "Purged", _LETTER, _LETTER), **arguments)
+    bulk.apply(_PURGE, **arguments)

@@ -19,13 +19,14 @@ def doctor(as_json: bool) -> None:
     from broker_sched.cli import checks, output
     from broker_sched.logs import printable
 
-    findings = list(checks.examine(options.connect()))
+    findings = list(checks.run_all(options.connect()))
     if as_json:
         output.print_json([finding._asdict() for finding in findings])
-    for check, verdict, detail, fix in () if as_json else findings:
-        mark = click.style(f"{verdict:<8}", fg=_COLOURS[verdict])
-        click.echo(f"{mark} {check:<12}{printable(detail)}")
-        if fix:
-            click.echo(textwrap.indent(f"Fix: {printable(fix)}", " " * 21))
+    else:
+        for check, verdict, detail, fix in findings:
+            label = click.style(f"{verdict:<8}", fg=_COLOURS[verdict])
+            click.echo(f"{label} {check:<12}{printable(detail)}")
+            if fix:
+                click.echo(textwrap.indent(f"Fix: {printable(fix)}", " " * 21))
     if any(finding.verdict == "problem" for finding in findings):
         raise click.exceptions.Exit(1)

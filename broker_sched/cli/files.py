@@ -15,8 +15,12 @@ _LARGEST_YAML = 2 * 1024 * 1024
 
 
 def as_json(file: IO[bytes]) -> bytes:
-    """A file is JSON if its name says so, and YAML otherwise, which covers JSON too."""
-    data, name = file.read(LARGEST_WORKFLOW + 1), str(getattr(file, "name", "-"))
+    """Returns a file's content as JSON.
+
+    A file whose name does not end in .json is read as YAML, which accepts JSON too.
+    """
+    data = file.read(LARGEST_WORKFLOW + 1)
+    name = str(getattr(file, "name", "-"))
     if name.lower().endswith(".json"):
         return codec.without_bom(data)
     if len(data) > _LARGEST_YAML:
@@ -38,8 +42,9 @@ def as_json(file: IO[bytes]) -> bytes:
 
 
 def _check_expansion(document: Any) -> None:
-    """Aliases of aliases grow without bound when they are written out."""
-    pending, size = [document], 0
+    """Raises if a document would be too large as JSON, where nested aliases are written out."""
+    pending = [document]
+    size = 0
     while pending:
         node = pending.pop()
         if isinstance(node, dict):

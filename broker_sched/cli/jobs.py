@@ -6,9 +6,27 @@ import click
 
 from broker_sched.cli import bulk, options
 
-_CANCEL = bulk.Change("jobs.cancel_many", "cancel", "Cancelled", "job", "unfinished job")
-_RESEND = bulk.Change("jobs.resend", "resend", "Resent", "job", "job that an empty queue lacks")
-_RETRY = bulk.Change("jobs.retry_many", "retry", "Retried", "job", "failed or cancelled job")
+_CANCEL = bulk.Change(
+    "jobs.cancel_many",
+    verb="cancel",
+    past_tense="Cancelled",
+    noun="job",
+    applies_to="unfinished job",
+)
+_RESEND = bulk.Change(
+    "jobs.resend",
+    verb="resend",
+    past_tense="Resent",
+    noun="job",
+    applies_to="job that an empty queue lacks",
+)
+_RETRY = bulk.Change(
+    "jobs.retry_many",
+    verb="retry",
+    past_tense="Retried",
+    noun="job",
+    applies_to="failed or cancelled job",
+)
 
 
 @click.group()
@@ -20,13 +38,18 @@ def jobs() -> None:
 @options.state
 @options.filters
 @options.paging
-def list_(limit: int, as_json: bool, **wanted: Any) -> None:
+def list_(limit: int, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
     from broker_sched.cli import job_views, output
 
-    params = options.given(wanted)
-    output.listing(
-        options.connect(), "jobs.list", params, limit, as_json, job_views.show_jobs, "jobs"
+    output.print_list(
+        options.connect(),
+        "jobs.list",
+        options.without_unset(filters),
+        limit=limit,
+        as_json=as_json,
+        show=job_views.show_jobs,
+        noun="jobs",
     )
 
 
@@ -38,7 +61,10 @@ def show(job_id: str, as_json: bool) -> None:
     from broker_sched.cli import job_views, output
 
     job = options.connect().request("jobs.get", {"id": job_id})
-    (output.print_json if as_json else job_views.show_job)(job)
+    if as_json:
+        output.print_json(job)
+    else:
+        job_views.show_job(job)
 
 
 @jobs.command()
@@ -50,25 +76,31 @@ def stats(window: float, queue: str | None, as_json: bool) -> None:
     from broker_sched.cli import job_views, output
 
     found = options.connect().request("server.stats", {"window": round(window), "queue": queue})
-    (output.print_json if as_json else job_views.show_stats)(found)
+    if as_json:
+        output.print_json(found)
+    else:
+        job_views.show_stats(found)
 
 
 @jobs.command()
 @options.state
 @bulk.arguments
-def cancel(everything: bool, yes: bool, as_json: bool, **wanted: Any) -> None:
+def cancel(everything: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Cancel jobs: by id, by task and key, or by filter.
 
     For one job it says how sure the cancel is, and exits with 1 if the job has finished.
     """
     from broker_sched.cli import output
 
-    pick = options.given(wanted)
-    if pick.keys() == {"ids"} and len(pick["ids"]) == 1:
-        pick = {"id": pick["ids"][0]}
-    elif pick.keys() != {"task", "key"}:
-        return bulk.apply(_CANCEL, everything, yes, as_json, **wanted)
-    return output.cancelled(options.connect().request("jobs.cancel", pick), as_json)
+    given = options.without_unset(filters)
+    if given.keys() == {"ids"} and len(given["ids"]) == 1:
+        one_job = {"id": given["ids"][0]}
+    elif given.keys() == {"task", "key"}:
+        one_job = given
+    else:
+        bulk.apply(_CANCEL, everything=everything, yes=yes, as_json=as_json, **filters)
+        return
+    output.print_cancel_outcome(options.connect().request("jobs.cancel", one_job), as_json)
 
 
 @jobs.command()
@@ -91,7 +123,7 @@ def resend(force: bool, **arguments: Any) -> None:
     That happens when a queue is purged. With --force, a job that the broker does have runs twice.
     """
     hint = "" if force else "Only empty queues count. For a busy one, add --force --until TIME."
-    bulk.apply(_RESEND._replace(params={"force": force}, if_none=hint), **arguments)
+    bulk.apply(_RESEND._replace(params={"force": force}, hint_if_none=hint), **arguments)
 
 
 @jobs.command()
@@ -104,6 +136,6 @@ def move(as_json: bool, **params: Any) -> None:
     """Give a scheduled job another time."""
     from broker_sched.cli import output
 
-    job = options.connect().request("jobs.move", options.given(params))
+    job = options.connect().request("jobs.move", options.without_unset(params))
     summary = f"Job {job['id']} is {job['state']}, for {output.exact_time(job['run_at'])}."
-    output.print_json(job) if as_json else output.say(summary)
+    output.print_answer(job, as_json=as_json, text=summary)

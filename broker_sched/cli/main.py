@@ -25,6 +25,8 @@ INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    """Turns our errors into a message and an exit code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -41,9 +43,20 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(local.demo, local.dev, programs.worker, programs.server, programs.setup),
-        *(submit.submit, jobs.jobs, dead.dead, runs.runs, schedules.schedules, queues.queues),
-        *(workers.workers, plugins.plugins, doctor.doctor),
+        local.demo,
+        local.dev,
+        programs.worker,
+        programs.server,
+        programs.setup,
+        submit.submit,
+        jobs.jobs,
+        dead.dead,
+        runs.runs,
+        schedules.schedules,
+        queues.queues,
+        workers.workers,
+        plugins.plugins,
+        doctor.doctor,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

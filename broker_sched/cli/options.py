@@ -19,6 +19,7 @@ BULK_TIMEOUT = 600
 
 
 def connect() -> "Client":
+    """Returns a client that is closed when the command ends."""
     from broker_sched import logs
     from broker_sched.client.sync import Client
 
@@ -28,7 +29,7 @@ def connect() -> "Client":
 
 
 def configured(app: str | None) -> "BaseApp":
-    """The app, or one with no tasks. It also sets up logging."""
+    """Loads the app, or one with no tasks, and sets up logging from its settings."""
     from broker_sched import logs
     from broker_sched.tasks import loading
 
@@ -46,8 +47,8 @@ def _queue_names(_: object, __: object, given: Sequence[str]) -> list[str]:
         raise click.BadParameter(str(error)) from None
 
 
-def moment(_: object, __: object, text: str | None) -> datetime | None:
-    """A time, or an age like 15m."""
+def time_or_age(_: object, __: object, text: str | None) -> datetime | None:
+    """Reads an option that is a time, or an age like 15m."""
     if text is None:
         return None
     try:
@@ -68,8 +69,8 @@ class _Seconds(click.ParamType[float]):
             self.fail(str(error), param, ctx)
 
 
-def value(text: str) -> Any:
-    """JSON if it parses as JSON, and text otherwise."""
+def parse_value(text: str) -> Any:
+    """Reads an argument as JSON if it parses as JSON, and as text otherwise."""
     from broker_sched.model import codec
 
     try:
@@ -82,14 +83,16 @@ def value(text: str) -> Any:
         return text
 
 
-def pair(text: str) -> tuple[str, Any]:
+def parse_pair(text: str) -> tuple[str, Any]:
     name, equals, given = text.partition("=")
     if not equals:
         raise click.UsageError("expected NAME=VALUE")
-    return name.strip(), value(given)
+    return name.strip(), parse_value(given)
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def combine(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Makes one decorator out of several."""
+
     def apply(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -100,7 +103,9 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 def queues(purpose: str) -> Callable[[F], F]:
     return click.option(
-        *("-q", "--queue", "queues"),
+        "-q",
+        "--queue",
+        "queues",
         multiple=True,
         metavar="NAME",
         callback=_queue_names,
@@ -113,18 +118,19 @@ state = click.option("--state", type=click.Choice([str(s) for s in State], case_
 kwargs = click.option(
     "-k", "--kwarg", "pairs", multiple=True, metavar="NAME=VALUE", help="A keyword argument."
 )
-when = together(
+when = combine(
     click.option("--run-at", help="A time with an offset, like 2027-01-31T09:00Z."),
     click.option("--delay", type=SECONDS, help="Seconds from now, or like 30m."),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 concurrency = click.option(
-    *("-c", "--concurrency"),
+    "-c",
+    "--concurrency",
     type=click.IntRange(1, 10_000),
     default=8,
     help="Jobs that each process runs at once.",
 )
-filters: Callable[[Any], Any] = together(
+filters: Callable[[Any], Any] = combine(
     click.option("--task", help="Only jobs of this task."),
     click.option("--queue", help="Only jobs of this queue."),
     click.option(
@@ -137,14 +143,16 @@ filters: Callable[[Any], Any] = together(
     click.option("--run", "run_id", help="Only jobs of this run."),
     click.option("--schedule", help="Only jobs that this schedule started."),
     click.option("--error-type", help="Only this exception, such as ValueError."),
-    click.option("--since", callback=moment, help="Submitted from then on: 15m, 2d, or a time."),
-    click.option("--until", callback=moment, help="Submitted before then."),
+    click.option(
+        "--since", callback=time_or_age, help="Submitted from then on: 15m, 2d, or a time."
+    ),
+    click.option("--until", callback=time_or_age, help="Submitted before then."),
 )
-paging: Callable[[Any], Any] = together(
+paging: Callable[[Any], Any] = combine(
     click.option("-n", "--limit", type=click.IntRange(1), default=50, help="The most to list."),
     as_json,
 )
 
 
-def given(fields: dict[str, Any]) -> dict[str, Any]:
+def without_unset(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value not in (None, (), [])}

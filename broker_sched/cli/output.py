@@ -1,5 +1,6 @@
 """Tables and JSON. Whatever users wrote is printed as plain text."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -10,7 +11,9 @@ import click
 from broker_sched.client.sync import Client
 from broker_sched.logs import STATE_COLOURS, printable
 
-_PAGE = 1000
+_PAGE_SIZE = 1000
+_WIDEST_COLUMN = 40
+_LONGEST_NOTE = 150
 
 Data = dict[str, Any]
 
@@ -23,23 +26,33 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
-def listing(
+def print_answer(data: Any, *, as_json: bool, text: str) -> None:
+    """Prints the data as JSON, or else the line of text that sums it up."""
+    if as_json:
+        print_json(data)
+    else:
+        say(text)
+
+
+def print_list(
     client: Client,
     op: str,
     params: Data,
+    *,
     limit: int,
     as_json: bool,
     show: Callable[[list[Data]], None],
-    what: str,
+    noun: str,
 ) -> None:
+    """Fetches up to `limit` entries of a list operation, page by page, and prints them."""
     found: list[Data] = []
     cursor = None
     while len(found) < limit:
-        page = client.request(
-            op, params | {"limit": min(limit - len(found), _PAGE), "cursor": cursor}
-        )
+        page_size = min(limit - len(found), _PAGE_SIZE)
+        page = client.request(op, params | {"limit": page_size, "cursor": cursor})
         cursor = page.pop("cursor")
-        found += page.popitem()[1]
+        _, entries = page.popitem()  # A page's other field is its list, such as "jobs".
+        found += entries
         if not cursor:
             break
     if as_json:
@@ -47,7 +60,7 @@ def listing(
     elif found:
         show(found)
     else:
-        click.echo(f"No {what} match." if params else f"No {what}.")
+        click.echo(f"No {noun} match." if params else f"No {noun}.")
     if cursor:
         click.echo(f"There are more than {limit}: raise --limit, or add a filter.", err=True)
 
@@ -55,38 +68,50 @@ def listing(
 def table(
     header: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[str | None] = ()
 ) -> None:
-    """Nothing is cut, since ids are there to be copied. A note goes on a line below its row."""
-    cells = [
-        ["-" if cell is None else printable(str(cell)) for cell in row] for row in (header, *rows)
-    ]
-    widths = [min(max(map(len, column)), 40) for column in zip(*cells, strict=True)]
-    widths[-1] = 0
-    for index, row in enumerate(cells):
+    """Prints a table, with each note on a line below its row.
+
+    A long cell is never cut, since it may be an id that the reader wants to copy.
+    """
+    lines = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
+    widths[-1] = 0  # No padding at the end of a line.
+
+    def print_line(cells: list[str], *, bold: bool) -> None:
         styled = (
-            click.style(cell.ljust(width), fg=STATE_COLOURS.get(cell), bold=not index)
-            for cell, width in zip(row, widths, strict=True)
+            click.style(cell.ljust(width), fg=STATE_COLOURS.get(cell), bold=bold)
+            for cell, width in zip(cells, widths, strict=True)
         )
         click.echo("  ".join(styled))
-        if index and notes and (note := notes[index - 1]):
-            click.secho(f"  {printable(note if len(note) <= 150 else note[:149] + '…')}", dim=True)
+
+    print_line(lines[0], bold=True)
+    for cells, note in itertools.zip_longest(lines[1:], notes):
+        print_line(cells, bold=False)
+        if note:
+            short = note if len(note) <= _LONGEST_NOTE else note[: _LONGEST_NOTE - 1] + "…"
+            click.secho(f"  {printable(short)}", dim=True)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))
 
 
 def fields(values: Data) -> None:
+    """Prints a line for each name whose value is not None."""
     for name, value in values.items():
         if value is not None:
             say(f"{name:<12}{value}")
 
 
-def error_of(subject: Data) -> str | None:
+def error_text(subject: Data) -> str | None:
     error = subject["error"]
     return f"{error['type']}: {error['message']}" if error else subject["reason"]
 
 
-def counts(by_state: dict[str, int] | None) -> str:
+def counts_text(by_state: dict[str, int] | None) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in sorted((by_state or {}).items()))
 
 
-def data(value: Any, longest: int = 2000) -> str:
+def json_text(value: Any, longest: int = 2000) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= longest else f"{text[:longest]}… (--json has all of it)"
 
@@ -103,8 +128,8 @@ def short_time(text: str | None) -> str | None:
     return local.strftime("%m-%d %H:%M:%S" if is_this_year else "%Y-%m-%d %H:%M")
 
 
-def cancelled(answer: Data, as_json: bool) -> None:
-    """Exits with 1 if it came too late."""
+def print_cancel_outcome(answer: Data, as_json: bool) -> None:
+    """Prints what a cancel achieved, and exits with 1 if the job or run had finished."""
     meaning = {
         "cancelled": "it will not run",
         "pending": "workers will drop it, unless one has just started it",
@@ -114,6 +139,6 @@ def cancelled(answer: Data, as_json: bool) -> None:
     outcome = answer["outcome"]
     if answer["id"] is None:
         meaning[outcome] = "there is no such job; one that arrives within an hour will be dropped"
-    print_json(answer) if as_json else click.echo(f"{outcome}: {meaning[outcome]}")
+    print_answer(answer, as_json=as_json, text=f"{outcome}: {meaning[outcome]}")
     if outcome == "already_finished":
         raise click.exceptions.Exit(1)

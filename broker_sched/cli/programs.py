@@ -13,8 +13,9 @@ def _megabytes(_: object, __: object, text: str | None) -> int | None:
         return None
     from pydantic import ByteSize, TypeAdapter
 
+    with_unit = re.sub(r"(?i)i$", "iB", text.strip())  # Kubernetes writes 2GiB as 2Gi.
     try:
-        size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)i$", "iB", text.strip()))
+        size = TypeAdapter(ByteSize).validate_python(with_unit)
     except ValueError:
         size = ByteSize(0)
     if size < 10**6:
@@ -70,10 +71,10 @@ def worker(
 
     settings = load_settings()
     logs.configure(settings.log_level, settings.log_format)
-    each = WorkerOptions(
+    worker_options = WorkerOptions(
         app or BARE_APP, queues, concurrency, grace, max_jobs=max_jobs, max_megabytes=max_memory
     )
-    if not supervise(each, processes, probes):
+    if not supervise(worker_options, processes, probes):
         sys.exit(1)
 
 
@@ -103,7 +104,8 @@ def setup(app: str | None, queues: list[str]) -> None:
     from broker_sched.amqp.reconnector import Reconnector
 
     loaded = options.configured(app)
-    settings, queues = loaded._settings, sorted({*loaded._registry.queues(), *queues})
+    settings = loaded._settings
+    queues = sorted({*loaded._registry.queues(), *queues})
 
     async def declare(connection: Connection) -> None:
         await connection.declare(settings, queues)

@@ -46,7 +46,7 @@ def _show(found: list[dict[str, Any]], answer: object, as_json: bool) -> None:
     rows = [
         (
             *(q["name"], "paused" if q["paused"] else "open", q["depth"], q["workers"]),
-            *(f"{q['busy']}/{q['slots']}", output.counts(q["counts"]) or None),
+            *(f"{q['busy']}/{q['slots']}", output.counts_text(q["counts"]) or None),
         )
         for q in found
     ]

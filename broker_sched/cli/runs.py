@@ -40,11 +40,11 @@ def submit(
 
     workflow = msgspec.to_builtins(read_workflow(files.as_json(file)))
     client = options.connect()
-    run = client.submit_run(workflow, dict(map(options.pair, pairs)), **fields)
+    run = client.submit_run(workflow, dict(map(options.parse_pair, pairs)), **fields)
     if wait:
-        _follow(client, run.id, as_json)
+        _wait_for_run(client, run.id, as_json)
     else:
-        output.print_json({"id": run.id}) if as_json else output.say(run.id)
+        output.print_answer({"id": run.id}, as_json=as_json, text=run.id)
 
 
 @runs.command("list")
@@ -52,13 +52,18 @@ def submit(
 @options.state
 @click.option("--schedule", help="Only runs that this schedule started.")
 @options.paging
-def list_(limit: int, as_json: bool, **wanted: Any) -> None:
+def list_(limit: int, as_json: bool, **filters: Any) -> None:
     """List runs, newest first."""
     from broker_sched.cli import output, run_views
 
-    params = options.given(wanted)
-    output.listing(
-        options.connect(), "runs.list", params, limit, as_json, run_views.show_runs, "runs"
+    output.print_list(
+        options.connect(),
+        "runs.list",
+        options.without_unset(filters),
+        limit=limit,
+        as_json=as_json,
+        show=run_views.show_runs,
+        noun="runs",
     )
 
 
@@ -70,11 +75,13 @@ def show(run_id: str, mermaid: bool, as_json: bool) -> None:
     """Show a run's steps, level by level."""
     from broker_sched.cli import output, run_views
 
-    run = _whole(options.connect(), run_id, results=not mermaid)
+    run = _status_with_all_steps(options.connect(), run_id, results=not mermaid)
     if mermaid:
         click.echo(run_views.mermaid(run))
+    elif as_json:
+        output.print_json(run)
     else:
-        (output.print_json if as_json else run_views.show_run)(run)
+        run_views.show_run(run)
 
 
 @runs.command()
@@ -84,7 +91,7 @@ def cancel(run_id: str, as_json: bool) -> None:
     """Cancel all that a run has not finished."""
     from broker_sched.cli import output
 
-    output.cancelled(options.connect().request("runs.cancel", {"id": run_id}), as_json)
+    output.print_cancel_outcome(options.connect().request("runs.cancel", {"id": run_id}), as_json)
 
 
 @runs.command()
@@ -98,12 +105,12 @@ def resume(run_id: str, wait: bool, as_json: bool) -> None:
     client = options.connect()
     run = client.request("runs.resume", {"id": run_id}, timeout=options.BULK_TIMEOUT)
     if wait:
-        _follow(client, run_id, as_json)
+        _wait_for_run(client, run_id, as_json)
     else:
-        output.print_json(run) if as_json else output.say(f"Run {run_id} is {run['state']}.")
+        output.print_answer(run, as_json=as_json, text=f"Run {run_id} is {run['state']}.")
 
 
-def _whole(client: "Client", run_id: str, *, results: bool) -> dict[str, Any]:
+def _status_with_all_steps(client: "Client", run_id: str, *, results: bool) -> dict[str, Any]:
     import msgspec
 
     from broker_sched.client.runs import whole_status
@@ -112,7 +119,8 @@ def _whole(client: "Client", run_id: str, *, results: bool) -> dict[str, Any]:
     return dict(msgspec.to_builtins(status))
 
 
-def _follow(client: "Client", run_id: str, as_json: bool) -> None:
+def _wait_for_run(client: "Client", run_id: str, as_json: bool) -> None:
+    """Prints a run's progress until it finishes, shows it, and exits with 0 if it succeeded."""
     from broker_sched.cli import output, run_views
     from broker_sched.model.errors import BrokerUnavailable, ServerUnavailable
 
@@ -123,16 +131,18 @@ def _follow(client: "Client", run_id: str, as_json: bool) -> None:
         try:
             run = client.request("runs.get", {"id": run_id, "wait": 0.25, "limit": _MOST_SHOWN})
             busy = [s["name"] for s in run["steps"] if s["state"] in ("running", "retrying")]
-            line = output.counts(run["counts"]) + (f" ({', '.join(busy[:8])})" if busy else "")
+            line = output.counts_text(run["counts"]) + (f" ({', '.join(busy[:8])})" if busy else "")
         except (BrokerUnavailable, ServerUnavailable) as error:
             line = str(error)
         if line != shown:
-            output.say(shown := line, err=True)
-    whole = _whole(client, run_id, results=True)
+            output.say(line, err=True)
+            shown = line
+    run = _status_with_all_steps(client, run_id, results=True)
     if as_json:
-        output.print_json(whole)
+        output.print_json(run)
+    elif len(run["steps"]) > _MOST_SHOWN:
+        failed = [step for step in run["steps"] if step["state"] == "failed"]
+        run_views.show_run(run | {"steps": failed[:_MOST_SHOWN]})
     else:
-        unhappy = [step for step in whole["steps"] if step["state"] == "failed"]
-        is_long = len(whole["steps"]) > _MOST_SHOWN
-        run_views.show_run(whole | {"steps": unhappy[:_MOST_SHOWN]} if is_long else whole)
-    sys.exit(0 if whole["state"] == "succeeded" else 1)
+        run_views.show_run(run)
+    sys.exit(0 if run["state"] == "succeeded" else 1)

@@ -9,7 +9,7 @@ import click
 from broker_sched.cli import options
 
 _name = click.argument("name")
-_timing = options.together(
+_timing = options.combine(
     click.option("--cron", help="Five fields, six with seconds first, or a macro like @daily."),
     click.option("--every", type=options.SECONDS, help="A fixed rate, like 30s or 2h."),
     click.option("--after-each", type=options.SECONDS, help="A pause after the last one ended."),
@@ -28,7 +28,9 @@ def schedules() -> None:
 @schedules.command()
 @click.argument("expression")
 @click.option("--tz", "--timezone", "timezone", default="UTC", help="An IANA zone.")
-@click.option("--after", callback=options.moment, help="A time with an offset; now by default.")
+@click.option(
+    "--after", callback=options.time_or_age, help="A time with an offset; now by default."
+)
 @click.option("-n", "--count", type=click.IntRange(1, 10_000), default=5)
 @options.as_json
 def preview(
@@ -40,7 +42,8 @@ def preview(
 
     from broker_sched.model import cron
 
-    moment, times = int(after.timestamp() if after else time.time()), []
+    moment = int(after.timestamp() if after else time.time())
+    times = []
     try:
         zone = cron.read_zone(timezone)
         for _ in range(count):
@@ -60,7 +63,15 @@ def list_(limit: int, as_json: bool) -> None:
     """List schedules."""
     from broker_sched.cli import output
 
-    output.listing(options.connect(), "schedules.list", {}, limit, as_json, _table, "schedules")
+    output.print_list(
+        options.connect(),
+        "schedules.list",
+        {},
+        limit=limit,
+        as_json=as_json,
+        show=_show_schedules,
+        noun="schedules",
+    )
 
 
 @schedules.command()
@@ -98,21 +109,23 @@ def create(
 
     reader = codec.Reader(schedule.Schedule, "schedule")
     if file is not None:
-        fields = msgspec.to_builtins(
-            reader.read(files.as_json(file), LARGEST_WORKFLOW)
-        ) | options.given(fields)
+        from_file = reader.read(files.as_json(file), LARGEST_WORKFLOW)
+        fields = msgspec.to_builtins(from_file) | options.without_unset(fields)
     if workflow is not None:
         fields["workflow"] = read_workflow(files.as_json(workflow))
     if task is not None:
         job = {
             "task": task,
-            "args": [options.value(a) for a in args],
+            "args": [options.parse_value(a) for a in args],
             "queue": queue,
             "priority": priority,
         }
-        fields["job"] = options.given(job) | {"kwargs": dict(map(options.pair, pairs))}
-    checked = schedule.check(reader.read(codec.encode(options.given(fields)), LARGEST_WORKFLOW))
-    _act("put", as_json, **msgspec.to_builtins(checked))
+        fields["job"] = options.without_unset(job) | {
+            "kwargs": dict(map(options.parse_pair, pairs))
+        }
+    encoded = codec.encode(options.without_unset(fields))
+    checked = schedule.check(reader.read(encoded, LARGEST_WORKFLOW))
+    _request_and_print("put", as_json, **msgspec.to_builtins(checked))
 
 
 @schedules.command()
@@ -121,37 +134,59 @@ def create(
 @options.as_json
 def edit(name: str, as_json: bool, **changes: Any) -> None:
     """Change a schedule's timing or policies. A sync restores one that is declared in code."""
-    if app := _act("edit", as_json, name=name, changes=options.given(changes))["app"]:
+    edited = _request_and_print("edit", as_json, name=name, changes=options.without_unset(changes))
+    if app := edited["app"]:
         click.echo(f"App {app!r} declares this schedule: its next sync undoes the edit.", err=True)
-
-
-def _simple(op: str, command: str, summary: str) -> None:
-    @schedules.command(command, help=summary)
-    @_name
-    @options.as_json
-    def act(name: str, as_json: bool) -> None:
-        _act(op, as_json, name=name)
-
-
-_simple("get", "show", "Show a schedule.")
-_simple("pause", "pause", "Stop a schedule from firing.")
-_simple("resume", "resume", "Let it fire again, from now on.")
-_simple("trigger", "trigger", "Fire it once, now, and print the id.")
-_simple(
-    "remove",
-    "remove",
-    "Remove a schedule. What it has started goes on; ticks in line are cancelled.",
-)
 
 
 @schedules.command()
 @_name
-@click.option("--since", required=True, callback=options.moment, help="2d, or a time.")
-@click.option("--until", default="0s", callback=options.moment, show_default="now")
+@options.as_json
+def show(name: str, as_json: bool) -> None:
+    """Show a schedule."""
+    _request_and_print("get", as_json, name=name)
+
+
+@schedules.command()
+@_name
+@options.as_json
+def pause(name: str, as_json: bool) -> None:
+    """Stop a schedule from firing."""
+    _request_and_print("pause", as_json, name=name)
+
+
+@schedules.command()
+@_name
+@options.as_json
+def resume(name: str, as_json: bool) -> None:
+    """Let it fire again, from now on."""
+    _request_and_print("resume", as_json, name=name)
+
+
+@schedules.command()
+@_name
+@options.as_json
+def trigger(name: str, as_json: bool) -> None:
+    """Fire it once, now, and print the id."""
+    _request_and_print("trigger", as_json, name=name)
+
+
+@schedules.command()
+@_name
+@options.as_json
+def remove(name: str, as_json: bool) -> None:
+    """Remove a schedule. What it has started goes on; ticks that wait are cancelled."""
+    _request_and_print("remove", as_json, name=name)
+
+
+@schedules.command()
+@_name
+@click.option("--since", required=True, callback=options.time_or_age, help="2d, or a time.")
+@click.option("--until", default="0s", callback=options.time_or_age, show_default="now")
 @options.as_json
 def backfill(as_json: bool, **params: Any) -> None:
     """Fire the ticks of a past range that have no job yet, and print their ids."""
-    _act("backfill", as_json, **params)
+    _request_and_print("backfill", as_json, **params)
 
 
 @schedules.command()
@@ -168,49 +203,59 @@ def sync(app: str, as_json: bool) -> None:
     with loaded._client() as client:
         done = client.request("schedules.sync", msgspec.to_builtins(loading.declared(loaded)))
     summary = f"Schedules: {done['changed']} changed, {done['removed']} removed."
-    output.print_json(done) if as_json else click.echo(summary)
+    output.print_answer(done, as_json=as_json, text=summary)
 
 
-def _act(op: str, as_json: bool, /, **params: Any) -> Any:
+def _request_and_print(op: str, as_json: bool, /, **params: Any) -> Any:
     from broker_sched.cli import output
 
     timeout = options.BULK_TIMEOUT if op == "backfill" else None
     answer = options.connect().request(f"schedules.{op}", params, timeout=timeout)
     if as_json:
         output.print_json(answer)
-    elif "ids" in answer:
+    elif op in ("trigger", "backfill"):
         click.echo("\n".join(answer["ids"]) or "No tick was missing.")
-    elif "count" in answer:
+    elif op == "remove":
         output.say(f"Removed schedule {params['name']}.")
     else:
-        spec = answer["schedule"]
-        output.fields(
-            {"name": answer["name"], "app": answer["app"], "when": _when(spec)}
-            | {name: output.data(spec[name]) for name in ("job", "workflow") if name in spec}
-            | {name: spec[name] for name in ("misfire", "overlap")}
-            | {"next": "paused" if answer["paused"] else output.exact_time(answer["next_at"])}
-            | {"last": answer["last_id"]}
-        )
+        _show_schedule(answer)
     return answer
 
 
-def _table(found: list[dict[str, Any]]) -> None:
+def _show_schedule(status: dict[str, Any]) -> None:
     from broker_sched.cli import output
 
-    rows = [
-        (
-            *(s["name"], _when(s["schedule"])),
-            "paused" if s["paused"] else output.short_time(s["next_at"]),
-            s["schedule"].get("job", {}).get("task") or s["schedule"]["workflow"]["name"],
-        )
-        for s in found
-    ]
+    spec = status["schedule"]
+    output.fields(
+        {
+            "name": status["name"],
+            "app": status["app"],
+            "when": _timing_text(spec),
+            "job": output.json_text(spec["job"]) if "job" in spec else None,
+            "workflow": output.json_text(spec["workflow"]) if "workflow" in spec else None,
+            "misfire": spec["misfire"],
+            "overlap": spec["overlap"],
+            "next": "paused" if status["paused"] else output.exact_time(status["next_at"]),
+            "last": status["last_id"],
+        }
+    )
+
+
+def _show_schedules(found: list[dict[str, Any]]) -> None:
+    from broker_sched.cli import output
+
+    rows = []
+    for status in found:
+        spec = status["schedule"]
+        next_tick = "paused" if status["paused"] else output.short_time(status["next_at"])
+        starts = spec["job"]["task"] if "job" in spec else spec["workflow"]["name"]
+        rows.append((status["name"], _timing_text(spec), next_tick, starts))
     output.table(("name", "when", "next, local time", "starts"), rows)
 
 
-def _when(spec: dict[str, Any]) -> str:
+def _timing_text(spec: dict[str, Any]) -> str:
     if "cron" in spec:
         return f"{spec['cron']} {spec['timezone']}"
-    return (
-        f"every {spec['every']:g} s" if "every" in spec else f"{spec['after_each']:g} s after each"
-    )
+    if "every" in spec:
+        return f"every {spec['every']:g} s"
+    return f"{spec['after_each']:g} s after each"

@@ -1,6 +1,5 @@
 """`broker-sched submit`."""
 
-import contextlib
 from typing import IO, TYPE_CHECKING, Any
 
 import click
@@ -52,39 +51,33 @@ def submit(
         raise click.UsageError("give either a TASK or --file")
     client = options.connect()
     fields |= {
-        "args": [*map(options.value, args)],
-        "kwargs": dict(map(options.pair, pairs)) or None,
+        "args": [options.parse_value(arg) for arg in args],
+        "kwargs": dict(map(options.parse_pair, pairs)) or None,
     }
     size = client._settings.max_job_size
     job = read_job(file.read(size + 1), size) if file else str(task)
-    handle = client.submit(job, **options.given(fields))
+    handle = client.submit(job, **options.without_unset(fields))
     if not wait:
-        output.print_json({"id": handle.id}) if as_json else output.say(handle.id)
+        output.print_answer({"id": handle.id}, as_json=as_json, text=handle.id)
         return
-    _wait_and_tell(handle)
+    _wait_for_job(handle)
     if fields["key"] and (first := handle.status().id) != handle.id:
         output.say(f"That key was taken: this is the outcome of job {first}.", err=True)
     if as_json:
         output.print_json(client.request("jobs.get", {"id": handle.id}))
-    result = handle.result()
+    result = handle.result()  # With --json too: it raises unless the job succeeded.
     if not as_json:
-        output.say(output.data(result, longest=2**30))
+        output.say(output.json_text(result, longest=2**30))
 
 
-def _wait_and_tell(handle: "JobHandle[Any]") -> None:
-    """Says why it takes long."""
+def _wait_for_job(handle: "JobHandle[Any]") -> None:
+    """Waits until a job is in a final state, and meanwhile prints what holds it up."""
     from broker_sched.cli import output
     from broker_sched.model import errors
 
     output.say(f"Waiting for job {handle.id}; it goes on if you stop waiting.", err=True)
     shown = None
-    while True:
-        with contextlib.suppress(errors.ResultTimeout):
-            try:
-                handle.result(timeout=2)
-            except (errors.JobFailed, errors.JobCancelled, errors.JobExpired, errors.JobSkipped):
-                return
-            return
+    while not _finishes_within(handle, seconds=2):
         try:
             status = handle.status()
             line = f"{status.state}: {status.error.message}" if status.error else str(status.state)
@@ -93,4 +86,17 @@ def _wait_and_tell(handle: "JobHandle[Any]") -> None:
         except (errors.BrokerUnavailable, errors.ServerUnavailable, errors.RequestFailed) as error:
             line = str(error)
         if line != shown:
-            output.say(shown := line, err=True)
+            output.say(line, err=True)
+            shown = line
+
+
+def _finishes_within(handle: "JobHandle[Any]", seconds: float) -> bool:
+    from broker_sched.model import errors
+
+    try:
+        handle.result(timeout=seconds)
+    except (errors.JobFailed, errors.JobCancelled, errors.JobExpired, errors.JobSkipped):
+        return True
+    except errors.ResultTimeout:
+        return False
+    return True

@@ -18,15 +18,20 @@ def list_(as_json: bool) -> None:
 
     found = options.connect().request("workers.list")["workers"]
     if as_json or not found:
-        return output.print_json(found) if as_json else click.echo("No workers.")
+        output.print_answer(found, as_json=as_json, text="No workers.")
+        return
+    header = ("worker", "state", "busy", "version", "started", "seen", "queues")
     rows = [
         (
-            *(w["name"], w["state"], f"{w['busy']}/{w['slots']}", w["version"]),
-            *(output.short_time(w["started_at"]), output.short_time(w["seen_at"])),
-            ", ".join(w["queues"]),
+            worker["name"],
+            worker["state"],
+            f"{worker['busy']}/{worker['slots']}",
+            worker["version"],
+            output.short_time(worker["started_at"]),
+            output.short_time(worker["seen_at"]),
+            ", ".join(worker["queues"]),
         )
-        for w in found
+        for worker in found
     ]
-    notes = [w["running"] and f"running {', '.join(w['running'])}" for w in found]
-    header = ("worker", "state", "busy", "version", "started", "seen", "queues")
-    return output.table(header, rows, notes)
+    notes = [f"running {', '.join(w['running'])}" if w["running"] else None for w in found]
+    output.table(header, rows, notes)
