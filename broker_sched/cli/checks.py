@@ -163,11 +163,20 @@ def judge_fleet(queues: list[QueueStatus], workers: list[WorkerStatus]) -> Itera
     yield from found or [Finding("queues", "ok", "each has a worker")]
 
 
+def looks_purged(queue: QueueStatus) -> bool:
+    """Returns whether the store shows queued jobs that the broker's queue seems to have lost.
+
+    A job that a worker has just taken still shows as queued, so one is allowed for each busy slot.
+    It is only a hint: the jobs that a worker has prefetched show as queued too.
+    """
+    return queue.depth == 0 and queue.counts.get("queued", 0) > queue.busy
+
+
 def _judge_queue(queue: QueueStatus) -> Finding | None:
     if queue.paused:
         fix = f"when it should run again: `broker-sched queues resume {queue.name}`"
         return Finding("queues", "warning", f"{queue.name!r} is paused", fix)
-    if queue.depth == 0 and queue.counts.get("queued", 0) > queue.busy:
+    if looks_purged(queue):
         detail = f"{queue.name!r} is empty, yet {queue.counts['queued']:,} jobs show as queued"
         fix = f"if it was purged: `broker-sched jobs resend --queue {queue.name}`"
         return Finding("queues", "warning", detail, fix)
