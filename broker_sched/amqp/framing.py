@@ -105,9 +105,8 @@ class FastPathConnection(AsyncioConnection):
         one that has not arrived in full, or whose body is not exactly one frame.
         """
         try:
-            kind, header_channel, header_size, _, _, size = _CONTENT_HEADER.unpack_from(
-                data, header_at
-            )
+            header = _CONTENT_HEADER.unpack_from(data, header_at)
+            kind, header_channel, header_size, _, _, size = header
             body_at = header_at + header_size + 8
             body_start = _FRAME_START.unpack_from(data, body_at)
         except struct.error:
@@ -125,17 +124,13 @@ class FastPathConnection(AsyncioConnection):
             if len(self._routes) == _MOST_ROUTES:
                 self._routes.clear()
             method = spec.Basic.Deliver().decode(data[at + 11 : header_at - 1])
-            route = self._routes[route_key] = (
-                method.consumer_tag,
-                method.exchange,
-                method.routing_key,
-            )
+            route = method.consumer_tag, method.exchange, method.routing_key
+            self._routes[route_key] = route
         if channel is None or not channel.is_open or route[0] not in channel._consumers:
             return None
 
-        if (
-            packed := data[header_at + _CONTENT_HEADER.size : body_at - 1]
-        ) != self._last_properties[0]:
+        packed = data[header_at + _CONTENT_HEADER.size : body_at - 1]
+        if packed != self._last_properties[0]:
             try:
                 self._last_properties = packed, pika.BasicProperties().decode(packed)
             except Exception:
@@ -159,16 +154,15 @@ class FrameWriter:
 
     def send(self, messages: Iterable[Message]) -> None:
         """Publishes all the messages in one write, or none if one cannot be encoded."""
-        channel_number, largest_part = self._channel_number, self._connection.params.frame_max - 8
+        channel_number = self._channel_number
+        largest_part = self._connection.params.frame_max - 8
         pieces: list[bytes] = []
         for message in messages:
             route: Any = message.exchange, message.routing_key, not message.best_effort
             if route != self._route:
                 publish = spec.Basic.Publish(0, *route)
-                self._method_frame, self._route = (
-                    frame.Method(channel_number, publish).marshal(),
-                    route,
-                )
+                self._method_frame = frame.Method(channel_number, publish).marshal()
+                self._route = route
             # Types are compared too, since 1 equals True but is encoded differently. Nested values
             # would escape that check, so they are always encoded; only foreign headers have them.
             header_types = [*map(type, (message.properties.get("headers") or {}).values())]
@@ -181,7 +175,9 @@ class FrameWriter:
                     b"".join(pika.BasicProperties(**message.properties).encode()) + _FRAME_END
                 )
                 self._properties = message.properties, header_types
-            body, size = message.body, len(self._packed_properties) + 11
+            body = message.body
+            # Class, weight and body size take 12 bytes, and the end byte does not count.
+            size = len(self._packed_properties) + 11
             header = _CONTENT_HEADER.pack(
                 spec.FRAME_HEADER, channel_number, size, spec.Basic.INDEX, 0, len(body)
             )

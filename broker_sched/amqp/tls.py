@@ -40,15 +40,15 @@ def read_url(url: str) -> TlsOptions:
 
 
 def _context(files: dict[str, str]) -> ssl.SSLContext:
-    being_read = "cacertfile"
+    option = "cacertfile"
     try:
         context = ssl.create_default_context(cafile=files.get("cacertfile"))
         if "certfile" in files:
-            being_read = "certfile or keyfile"
+            option = "certfile or keyfile"
             # With no password, OpenSSL would ask the terminal for that of an encrypted key.
             context.load_cert_chain(files["certfile"], files.get("keyfile"), password=lambda: "")
     except OSError as error:
         raise ConfigError(
-            f"BROKER_SCHED_URL: its {being_read} cannot be read as unencrypted PEM ({error.strerror})"
+            f"BROKER_SCHED_URL: its {option} cannot be read as unencrypted PEM ({error.strerror})"
         ) from None
     return context
