@@ -18,12 +18,12 @@ def expire(number: int) -> str:
     return "expired"
 
 
-def place(number: int, patience: timedelta = timedelta(minutes=30)) -> JobHandle[str]:
-    return expire.options(delay=patience, key=f"order-{number}").submit(number)
+def place(number: int, time_to_pay: timedelta = timedelta(minutes=30)) -> JobHandle[str]:
+    return expire.options(delay=time_to_pay, key=f"order-{number}").submit(number)
 
 
 def pay(number: int) -> bool:
-    """Whether the payment surely came in time."""
+    """Cancels the order's expiry, and returns whether that certainly came in time."""
     return expire.cancel(key=f"order-{number}") == "cancelled"
 
 

@@ -23,7 +23,7 @@ _STOP_TIMEOUT = 60
 
 # Stops the node when its standard input ends, which also happens if we are killed. Starting epmd
 # here keeps Erlang from leaving one behind as a daemon.
-_KEEPER = """
+_LAUNCHER = """
 exec 3<&0
 epmd & mapper=$!
 rabbitmq-server & node=$!
@@ -51,7 +51,7 @@ class LocalBroker:
         self._variables = variables
         self._lock = filelock.FileLock(folder / BROKER_LOCK, timeout=1, thread_local=False)
         self._environment: dict[str, str] = {}
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._launcher: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -70,8 +70,8 @@ class LocalBroker:
             (self._folder / URL_FILE).unlink(missing_ok=True)
             self._port = self._configure()
             with (self._home / "output.log").open("wb") as output:
-                self._keeper = subprocess.Popen(
-                    ["/bin/sh", "-c", _KEEPER],
+                self._launcher = subprocess.Popen(
+                    ["/bin/sh", "-c", _LAUNCHER],
                     env=self._environment,
                     cwd=self._home,
                     stdin=subprocess.PIPE,
@@ -79,7 +79,7 @@ class LocalBroker:
                     stderr=output,
                     start_new_session=True,
                 )
-            self._await_boot(self._keeper)
+            self._await_boot(self._launcher)
             (self._folder / URL_FILE).touch(mode=0o600)
             (self._folder / URL_FILE).write_text(self.url + "\n")
         except BaseException:
@@ -87,21 +87,21 @@ class LocalBroker:
             raise
 
     def stop(self) -> None:
-        """Lets the node flush its queues first."""
+        """Lets the node flush its queues initial."""
         try:
-            if self._keeper is not None:
+            if self._launcher is not None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._keeper.communicate(b"\n", timeout=_STOP_TIMEOUT)
+                    self._launcher.communicate(b"\n", timeout=_STOP_TIMEOUT)
         finally:
             self.kill()
 
     def kill(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper is not None:
-            kill_group(keeper)
-            keeper.wait()
-            if keeper.stdin is not None:
-                keeper.stdin.close()
+        launcher, self._launcher = self._launcher, None
+        if launcher is not None:
+            kill_group(launcher)
+            launcher.wait()
+            if launcher.stdin is not None:
+                launcher.stdin.close()
             # The node takes a moment to die, and the next start wants its port.
             deadline = time.monotonic() + _STOP_TIMEOUT
             while _is_listening(self._port) and time.monotonic() < deadline:
@@ -113,9 +113,11 @@ class LocalBroker:
         return subprocess.check_output(["rabbitmqctl", *args], env=self._environment, text=True)
 
     def _configure(self) -> int:
-        # Both stay the same between starts, so that other programs can keep the URL.
-        password = self._remembered("password", secrets.token_hex(16))
-        port, node_port, mapper_port = free_ports(int(self._remembered("port", "0")), 0, 0)
+        """Writes the node's files, prepares its environment, and returns its AMQP port."""
+        # The password and the port outlast a restart, so that other programs can keep the URL.
+        password = self._read_or_create("password", secrets.token_hex(16))
+        last_port = int(self._read_or_create("port", "0"))
+        port, node_port, epmd_port = free_ports(last_port, 0, 0)
         (self._home / "port").write_text(str(port))
         self.url = f"amqp://{_USER}:{password}@127.0.0.1:{port}/%2F"
         (self._home / "enabled_plugins").write_text("[].\n")
@@ -132,7 +134,7 @@ class LocalBroker:
             "HOME": str(self._home),
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
-            "ERL_EPMD_PORT": str(mapper_port),
+            "ERL_EPMD_PORT": str(epmd_port),
             "RABBITMQ_NODENAME": "broker-sched@localhost",
             "RABBITMQ_DIST_PORT": str(node_port),
             "RABBITMQ_CONF_ENV_FILE": str(self._home / "rabbitmq-env.conf"),
@@ -147,16 +149,16 @@ class LocalBroker:
         }
         return port
 
-    def _remembered(self, name: str, first: str) -> str:
+    def _read_or_create(self, name: str, initial: str) -> str:
         path = self._home / name
         if not path.exists():
-            path.write_text(first)
+            path.write_text(initial)
         return path.read_text()
 
-    def _await_boot(self, keeper: subprocess.Popen[bytes]) -> None:
+    def _await_boot(self, launcher: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + _BOOT_TIMEOUT
-        while keeper.poll() is None and time.monotonic() < deadline:
-            if _is_listening(self._port):  # It listens last of all.
+        while launcher.poll() is None and time.monotonic() < deadline:
+            if _is_listening(self._port):  # Listening is the last step of a node's boot.
                 return
             time.sleep(0.1)
         output = (self._home / "output.log").read_text(errors="replace")
@@ -168,14 +170,15 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def free_ports(*wishes: int) -> list[int]:
+def free_ports(*preferred: int) -> list[int]:
+    """Returns distinct free ports: each preferred one, or another if it is 0 or taken."""
     with contextlib.ExitStack() as stack:
         ports = []
-        for wish in wishes:
+        for port in preferred:
             probe = stack.enter_context(socket.socket())
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
-                probe.bind(("127.0.0.1", wish))
+                probe.bind(("127.0.0.1", port))
             except OSError:
                 probe.bind(("127.0.0.1", 0))
             ports.append(probe.getsockname()[1])

@@ -28,6 +28,7 @@ _MAILS = {
     "shipping notice": Priority.HIGH,
     "password reset": Priority.CRITICAL,
 }
+# Each step, with the letters of the steps that it comes after.
 NINE_JOBS = {
     "A": "",
     "B": "",
@@ -42,15 +43,15 @@ NINE_JOBS = {
 
 
 def run() -> bool:
-    """Whether the jobs did what the summary says they should."""
+    """Runs the demo, and returns whether every job behaved as expected."""
     console = Console(highlight=False)
     with demo_environment.throwaway_app(console, [DEFAULT_QUEUE]) as app:
-        statuses = _play(app, console)
-        findings = _findings(statuses) | _play_workflow(app, console)
+        statuses = _run_jobs(app, console)
+        findings = _findings(statuses) | _run_workflow(app, console)
     return _summarise(findings, console)
 
 
-def _play(app: App, console: Console) -> dict[str, JobStatus]:
+def _run_jobs(app: App, console: Console) -> dict[str, JobStatus]:
     is_busy = threading.Event()
 
     @app.task(name="report.build")
@@ -93,7 +94,7 @@ def _play(app: App, console: Console) -> dict[str, JobStatus]:
                 time.sleep(0.1)
 
 
-def _play_workflow(app: App, console: Console) -> dict[str, bool]:
+def _run_workflow(app: App, console: Console) -> dict[str, bool]:
     @app.task(name="work")
     def work(step: str) -> None:
         time.sleep(1)
@@ -137,6 +138,7 @@ def _table(statuses: dict[str, JobStatus]) -> Table:
 
 
 def _findings(statuses: dict[str, JobStatus]) -> dict[str, bool]:
+    """Returns the sentences of the summary, each with whether it is as expected."""
     order = sorted(_MAILS, key=lambda kind: str(statuses[kind].started_at))
     payment, thumbnail = statuses["payment"], statuses["thumbnail"]
     waits = [
@@ -144,16 +146,19 @@ def _findings(statuses: dict[str, JobStatus]) -> dict[str, bool]:
         for earlier, later in itertools.pairwise(payment.attempts)
         if later.started_at and earlier.finished_at
     ]
-    return {
-        f"Priority: the mails were submitted lowest first, and ran as: {', '.join(order)}.": (
-            order == list(reversed(_MAILS))
-        ),
+    priority = f"Priority: the mails were submitted lowest first, and ran as: {', '.join(order)}."
+    retry = (
         f"Retry: the payment {payment.state} at attempt {payment.attempt}, "
-        f"after waits of {' and '.join(waits)}.": payment.state is State.SUCCEEDED,
+        f"after waits of {' and '.join(waits)}."
+    )
+    dead_letter = (
         f"Dead letter: the thumbnail {thumbnail.state} after {len(thumbnail.attempts)} attempts, "
-        "and was recorded with its traceback.": (
-            bool(thumbnail.error and thumbnail.error.traceback)
-        ),
+        "and was recorded with its traceback."
+    )
+    return {
+        priority: order == list(reversed(_MAILS)),
+        retry: payment.state is State.SUCCEEDED,
+        dead_letter: bool(thumbnail.error and thumbnail.error.traceback),
     }
 
 

@@ -21,7 +21,8 @@ from broker_sched.settings import load_settings
 @contextlib.contextmanager
 def throwaway_app(console: Console, queues: list[str]) -> Iterator[App]:
     interrupt_on_any_stop_signal()
-    logging.getLogger("broker_sched").addHandler(logging.NullHandler())  # Demos show it better.
+    # Log lines would break up a demo's own output, which shows the same events.
+    logging.getLogger("broker_sched").addHandler(logging.NullHandler())
     namespace = new_namespace("demo")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-sched-demo-")))
@@ -40,7 +41,8 @@ def throwaway_app(console: Console, queues: list[str]) -> Iterator[App]:
 
 
 def _private_broker(stack: contextlib.ExitStack, folder: Path, console: Console) -> str:
-    rabbitmq_folders(DEFAULT_VERSION)  # Its progress bar cannot share the terminal with a spinner.
+    # Any download happens now: its progress bar cannot share the terminal with the spinner.
+    rabbitmq_folders(DEFAULT_VERSION)
     broker = LocalBroker(folder)
     stack.callback(broker.kill)
     with console.status("Starting a private RabbitMQ, which takes about ten seconds"):

@@ -33,7 +33,7 @@ def run(app: BaseApp, worker: WorkerOptions) -> None:
 def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -> None:
     signals = StopSignals()
     supervisor: Supervisor | None = None
-    is_due = True
+    is_first_start = True
     edits = watchfiles.watch(
         Path.cwd(),
         watch_filter=watchfiles.PythonFilter(),
@@ -42,19 +42,20 @@ def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -
         ignore_permission_denied=True,
     )
     try:
-        # The first worker starts inside the loop, so that no edit falls before the watch.
+        # The first worker starts inside the loop, once the watch is on, so no edit is missed.
         for changed in edits:
             check_server()
             if signals.count:
                 return
-            if changed or is_due:
-                if not is_due:
-                    log.info("%s changed; reloading the worker", min(path for _, path in changed))
+            if is_first_start:
+                supervisor = Supervisor(options, 1)
+                is_first_start = False
+            elif changed:
+                log.info("%s changed; reloading the worker", min(path for _, path in changed))
                 if supervisor:
                     drain(supervisor, signals)
-                if not is_due:
-                    _sync_schedules(options.app)
-                supervisor, is_due = Supervisor(options, 1), False
+                _sync_schedules(options.app)
+                supervisor = Supervisor(options, 1)
             elif supervisor and not supervisor.check():
                 log.error("the worker cannot start; it will try again when the code changes")
                 supervisor = None
@@ -65,7 +66,10 @@ def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -
 
 
 def _sync_schedules(app: str) -> None:
-    """In a new process, which sees the edit. If the app does not import, the worker says so."""
+    """Syncs the app's schedules in a new process, which imports the edited code.
+
+    Only the last line of an error is logged: if the app does not import, the worker says why.
+    """
     command = [sys.executable, "-P", "-m", "broker_sched", "schedules", "sync", app]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -16,7 +16,7 @@ DEFAULT_VERSION = "4.2"
 
 
 def rabbitmq_folders(version: str) -> list[Path]:
-    """The folders to put on PATH; the first holds `rabbitmq-server`."""
+    """Returns the folders to put on PATH. The first holds `rabbitmq-server`."""
     try:
         prefix = installed("RabbitMQ", "rabbitmq-server", version)
     except Exception as error:  # rattler's exceptions have no common base.
@@ -34,7 +34,7 @@ def rabbitmq_folders(version: str) -> list[Path]:
 
 
 def installed(title: str, package: str, version: str) -> Path:
-    """The prefix of a package from conda-forge."""
+    """Installs a package from conda-forge unless it is cached, and returns its prefix."""
     import platformdirs
 
     cache = platformdirs.user_cache_path("broker-sched", ensure_exists=True)
@@ -42,10 +42,15 @@ def installed(title: str, package: str, version: str) -> Path:
     complete = prefix / ".complete"
     with filelock.FileLock(cache / "install.lock"):
         if not complete.exists():
-            # A thread, because the caller's may be running an event loop already.
+            download = _download(
+                title=f"{title} {version}",
+                spec=f"{package} {version}.*",
+                prefix=prefix,
+                packages=cache / "packages",
+            )
+            # On a new thread, because the caller's may be running an event loop already.
             with ThreadPoolExecutor(1) as thread:
-                names = f"{title} {version}", f"{package} {version}.*"
-                thread.submit(asyncio.run, _download(*names, prefix, cache / "packages")).result()
+                thread.submit(asyncio.run, download).result()
             complete.touch()
     return prefix
 

@@ -1,4 +1,4 @@
-"""Namespaces that leave nothing behind on a broker."""
+"""Temporary namespaces, for demos, tests and benchmarks."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ def new_namespace(prefix: str) -> str:
 
 
 def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
-    """Deletes its queues with all their messages."""
+    """Deletes a namespace's exchanges and queues, with all their messages."""
 
     async def remove() -> None:
         connection = await Connection.open(url, "clean-up")
@@ -28,7 +28,7 @@ def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
                     await channel.call(channel.pika.queue_delete, item.name)
                 elif isinstance(item, Exchange):
                     await channel.call(channel.pika.exchange_delete, item.name)
-            with contextlib.suppress(ConnectionLost):  # It may still be a server's exclusive one.
+            with contextlib.suppress(ConnectionLost):  # A server may still hold it exclusively.
                 await channel.call(channel.pika.queue_delete, Names(namespace).server)
         finally:
             await connection.close()

@@ -23,22 +23,24 @@ _REGIONS = ["north", "east", "south", "west", "islands"]
 
 
 def run() -> None:
-    """Until it is interrupted."""
+    """Runs the shop until it is interrupted."""
     console = Console(highlight=False)
     with demo_environment.throwaway_app(console, [DEFAULT_QUEUE, "mail"]) as app:
-        take_order = _shop(app)
-        _reports(app)
+        take_order = _register_shop(app)
+        _register_reports(app)
         with server_in_thread(app) as server, app.running(concurrency=12, grace=0):
             console.print("A pretend shop is taking orders, until Ctrl-C.")
             console.print(f"Watch it at {server.http_url}", soft_wrap=True)
             for order in itertools.count(1000):
                 server.check()
                 take_order(order)
-                rush = 3 + 2 * math.sin(time.monotonic() / 20)
-                time.sleep(random.expovariate(rush))
+                orders_per_second = 3 + 2 * math.sin(time.monotonic() / 20)
+                time.sleep(random.expovariate(orders_per_second))
 
 
-def _shop(app: App) -> Callable[[int], None]:
+def _register_shop(app: App) -> Callable[[int], None]:
+    """Registers the shop's tasks, and returns the function that submits an order's jobs."""
+
     @app.task(name="mail.send", queue="mail")
     async def send_mail(to: str, subject: str) -> str:
         await asyncio.sleep(random.uniform(0.05, 0.5))
@@ -80,7 +82,7 @@ def _shop(app: App) -> Callable[[int], None]:
     return take_order
 
 
-def _reports(app: App) -> None:
+def _register_reports(app: App) -> None:
     @app.task(name="sales.regions")
     async def regions() -> list[str]:
         await asyncio.sleep(1)

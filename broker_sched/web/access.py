@@ -1,4 +1,4 @@
-"""Who may do what over HTTP: tokens, the login cookie, and no acting from another site."""
+"""Who may do what over HTTP: tokens, the login cookie, and cross-site request checks."""
 
 import hmac
 import time
@@ -11,14 +11,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker_sched.model.errors import RequestFailed
 from broker_sched.settings import PREFIX, Settings
-from broker_sched.web.errors import is_for_programs, refusal
+from broker_sched.web.errors import error_response, wants_json
 from broker_sched.web.health import PROBES
 from broker_sched.web.listener import is_loopback
 
 LOGIN_SECONDS = 7 * 86400
 
 _COOKIE = "broker_sched_login"
-_HEADERS = {
+_SECURITY_HEADERS = {
     "content-security-policy": (
         "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
@@ -28,8 +28,8 @@ _HEADERS = {
 }
 
 
-class Guard:
-    """Sets `request.state.can_change` and `needs_token`, or refuses the request."""
+class AccessControl:
+    """Middleware that refuses a request, or sets `request.state.can_change` and `needs_token`."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -38,7 +38,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                for name, value in _HEADERS.items():
+                for name, value in _SECURITY_HEADERS.items():
                     MutableHeaders(scope=message).setdefault(name, value)
             await send(message)
 
@@ -46,50 +46,51 @@ class Guard:
         await answer(scope, receive, send_with_headers)
 
     def _check(self, request: Request) -> Response | None:
+        """Returns the response that refuses the request, or None to let it through."""
         path = request.scope["path"]
         can_change = self._can_change(request) if self._tokens else True
-        request.state.can_change, request.state.needs_token = bool(can_change), bool(self._tokens)
+        request.state.can_change = bool(can_change)
+        request.state.needs_token = bool(self._tokens)
         if path in PROBES:
             return None
-        # A site can point its own name at loopback. It gets no token or cookie that way.
+        # Against DNS rebinding, where another site points its name at loopback. With tokens the
+        # check is not needed, since that site has neither a token nor our cookie.
         if not self._tokens and not _is_loopback_name(request.headers.get("host", "")):
             cause = f"without {PREFIX}API_TOKEN the server answers only as localhost or 127.0.0.1"
-            return refusal(request, RequestFailed(cause, "forbidden"))
+            return error_response(request, RequestFailed(cause, "forbidden"))
         if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
             cause = "a page on another site may not act on this server"
-            return refusal(request, RequestFailed(cause, "forbidden"))
+            return error_response(request, RequestFailed(cause, "forbidden"))
         if can_change is not None or path == "/login" or path.startswith("/static/"):
             return None
-        if is_for_programs(request):
+        if wants_json(request):
             cause = "send a valid token, as `Authorization: Bearer TOKEN`"
-            return refusal(request, RequestFailed(cause, "unauthorized"))
-        query = request.scope["query_string"]
-        here = quote(path).encode() + (query and b"?" + query) if request.method == "GET" else b"/"
-        return RedirectResponse(f"/login?next={quote(here, safe='')}", 303)
+            return error_response(request, RequestFailed(cause, "unauthorized"))
+        return _redirect_to_login(request)
 
     def _can_change(self, request: Request) -> bool | None:
-        """None for a stranger."""
+        """Returns whether the request's token or cookie allows changes; None if it has neither."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         bearer = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         cookie = request.cookies.get(_COOKIE, "")
-        until = cookie.partition(".")[0]
         for token, can_change in self._tokens.items():
-            if hmac.compare_digest(bearer, token) or (
-                hmac.compare_digest(cookie.encode(), _signed(token, until).encode())
-                and int(until) > time.time()
-            ):
+            if hmac.compare_digest(bearer, token) or _is_valid_cookie(cookie, token):
                 return can_change
         return None
 
 
 def log_in(request: Request, response: Response, token: str) -> bool:
-    """The cookie is signed with the token and does not hold it, so a new token ends all logins."""
+    """Sets the login cookie if the token is valid, and returns whether it was.
+
+    The cookie is signed with the token and does not hold it, so a new token ends all logins.
+    """
     given = token.strip().encode()
-    if not any(hmac.compare_digest(given, t) for t in _tokens(request.app.state.bridge.settings)):
+    tokens = _tokens(request.app.state.bridge.settings)
+    if not any(hmac.compare_digest(given, known) for known in tokens):
         return False
     response.set_cookie(
         _COOKIE,
-        _signed(given, str(int(time.time()) + LOGIN_SECONDS)),
+        _cookie_value(given, str(int(time.time()) + LOGIN_SECONDS)),
         max_age=LOGIN_SECONDS,
         httponly=True,
         secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
@@ -101,13 +102,29 @@ def log_out(response: Response) -> None:
     response.delete_cookie(_COOKIE)
 
 
+def _redirect_to_login(request: Request) -> Response:
+    return_to = b"/"
+    if request.method == "GET":
+        return_to = quote(request.scope["path"]).encode()
+        if query := request.scope["query_string"]:
+            return_to += b"?" + query
+    return RedirectResponse(f"/login?next={quote(return_to, safe='')}", 303)
+
+
 def _tokens(settings: Settings) -> dict[bytes, bool]:
+    """Returns the configured tokens, each with whether it allows changes."""
     given = (settings.api_read_token, False), (settings.api_token, True)
     return {token.get_secret_value().encode(): can_change for token, can_change in given if token}
 
 
-def _signed(token: bytes, until: str) -> str:
+def _cookie_value(token: bytes, until: str) -> str:
     return f"{until}.{hmac.digest(token, until.encode(), 'sha256').hex()}"
+
+
+def _is_valid_cookie(cookie: str, token: bytes) -> bool:
+    until = cookie.partition(".")[0]
+    is_signed = hmac.compare_digest(cookie.encode(), _cookie_value(token, until).encode())
+    return is_signed and int(until) > time.time()
 
 
 def _is_loopback_name(host: str) -> bool:
@@ -118,8 +135,9 @@ def _is_loopback_name(host: str) -> bool:
 
 
 def _is_from_another_site(request: Request) -> bool:
-    """A browser's own word comes first, since a proxy in between may change `Host`."""
+    # `Sec-Fetch-Site` is preferred, since a proxy in between may change `Host`.
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
-    origin, host = request.headers.get("origin"), request.headers.get("host", "")
+    origin = request.headers.get("origin")
+    host = request.headers.get("host", "")
     return origin is not None and origin.partition("://")[2].lower() != host.lower()

@@ -1,4 +1,4 @@
-"""Turns a request into an operation's parameters. The operation checks them, as on any way in."""
+"""Turns an HTTP request into an operation's parameters, which the operation itself validates."""
 
 import contextlib
 import re
@@ -14,8 +14,9 @@ from broker_sched.server.operations import LARGEST_REQUEST
 from broker_sched.web.bridge import call
 from broker_sched.web.routes import BASE, ROUTES, Route
 
-_NOT_TEXT = ("limit", "wait", "window", "results")
-_LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
+_JSON_PARAMS = ("limit", "wait", "window", "results")
+# In a URL, the unescaped "+" of a time's offset arrives as a space.
+_SPACE_BEFORE_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
 _FIELDS = codec.Reader(dict[str, msgspec.Raw], "request")
 
 router = APIRouter()
@@ -32,19 +33,23 @@ async def read_body(request: Request, reader: codec.Reader[Any]) -> Any:
         raise RequestFailed(str(error)) from None
 
 
-def _query(request: Request) -> dict[str, Any]:
+def _query_params(request: Request) -> dict[str, Any]:
     params: dict[str, Any] = {}
     for name, text in request.query_params.multi_items():
-        is_lack = name in ("task", "error_type") and request.url.path.endswith("/dead")
-        if not (text or is_lack):  # As a form sends a field that was left blank.
+        # A form sends a blank field as an empty value, which is ignored. But among dead letters,
+        # an empty task or error type selects those that have none.
+        may_be_empty = name in ("task", "error_type") and request.url.path.endswith("/dead")
+        if not text and not may_be_empty:
             continue
         if name == "ids":
             params.setdefault(name, []).append(text)
         elif name in ("since", "until"):
-            params[name] = _LOST_PLUS.sub(r"\1+\2", text.strip())
+            params[name] = _SPACE_BEFORE_OFFSET.sub(r"\1+\2", text.strip())
+        elif name in ("state", "reason"):
+            params[name] = text.strip().lower()
         else:
-            params[name] = text.strip().lower() if name in ("state", "reason") else text
-        if name in _NOT_TEXT:
+            params[name] = text
+        if name in _JSON_PARAMS:
             with contextlib.suppress(ValueError, RecursionError):
                 params[name] = codec.decode(text.lower())
     return params
@@ -54,12 +59,14 @@ def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
         params: Any
         if not route.has_body:
-            params = _query(request) | request.path_params
-        elif request.query_params:  # Ignoring a `dry_run` there would do harm.
+            params = _query_params(request) | request.path_params
+        elif request.query_params:  # A `dry_run` in the URL must not be ignored silently.
             raise RequestFailed("this route takes its parameters as a JSON body, not in the URL")
         elif request.path_params:
             fields = await read_body(request, _FIELDS)
-            params = ({route.body_is: fields} if route.body_is else fields) | request.path_params
+            params = (
+                {route.body_param: fields} if route.body_param else fields
+            ) | request.path_params
         else:
             params = await request.body()
         return json_response(await call(request, route.op, params), route.status)

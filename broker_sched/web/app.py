@@ -1,4 +1,4 @@
-"""The routes, and what goes around them."""
+"""Builds the web app from its routes, middleware and error handlers."""
 
 from fastapi import FastAPI, Response
 from starlette.exceptions import HTTPException
@@ -6,19 +6,19 @@ from starlette.requests import ClientDisconnect
 
 from broker_sched.model.errors import RequestFailed
 from broker_sched.web import api, dashboard, health, openapi, timed_calls
-from broker_sched.web.access import Guard
+from broker_sched.web.access import AccessControl
 from broker_sched.web.body_limit import BodyLimit
 from broker_sched.web.bridge import Bridge
-from broker_sched.web.errors import refusal
+from broker_sched.web.errors import error_response
 
 
 def make_app(bridge: Bridge) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.bridge = bridge
     app.add_middleware(BodyLimit, settings=bridge.settings)
-    app.add_middleware(Guard, settings=bridge.settings)
-    app.add_exception_handler(RequestFailed, refusal)
-    app.add_exception_handler(HTTPException, refusal)
+    app.add_middleware(AccessControl, settings=bridge.settings)
+    app.add_exception_handler(RequestFailed, error_response)
+    app.add_exception_handler(HTTPException, error_response)
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
     for part in (health, api, timed_calls, openapi):
         app.include_router(part.router)

@@ -13,23 +13,26 @@ class BodyLimit:
         self._app = app
         self._limits = {
             "/login": 16 * 1024,
-            **dict.fromkeys(["/api/v1/jobs", "/schedule"], settings.max_job_size),
-            **dict.fromkeys(
-                ["/api/v1/jobs/batch", "/api/v1/runs", "/api/v1/schedules"], LARGEST_REQUEST
-            ),
+            "/schedule": settings.max_job_size,
+            "/api/v1/jobs": settings.max_job_size,
+            "/api/v1/jobs/batch": LARGEST_REQUEST,
+            "/api/v1/runs": LARGEST_REQUEST,
+            "/api/v1/schedules": LARGEST_REQUEST,
         }
         self._default = max(MIB, settings.max_job_size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = "/api/v1/schedules" if "/schedules/" in scope["path"] else scope["path"]
-        limit, size = self._limits.get(path, self._default), 0
+        limit = self._limits.get(path, self._default)
+        size = 0
         announced = int(Headers(scope=scope).get("content-length", 0))
 
         async def receive_within_limit() -> Message:
             nonlocal size
             if announced <= limit:
                 message = await receive()
-                if (size := size + len(message.get("body", b""))) <= limit:
+                size += len(message.get("body", b""))
+                if size <= limit:
                     return message
             raise RequestFailed(f"the body is over the limit of {limit:,} bytes", "too_large")
 

@@ -1,4 +1,4 @@
-"""From the web's loop to the server's operations."""
+"""Lets the web app, which has its own event loop, call operations on the server's loop."""
 
 import asyncio
 import contextvars
@@ -18,7 +18,7 @@ _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 
 class Bridge:
-    """Made on the server's loop."""
+    """Runs operations on the loop on which it was created, which must be the server's."""
 
     def __init__(self, server: Server, settings: Settings) -> None:
         self.server = server

@@ -22,13 +22,14 @@ STATUSES = {
     "unavailable": 503,
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
-_PLACE = re.compile(r" - at `\$\.?([^`]*)`")
-_NAMED = re.compile(r"(?:unknown|required) field ['`]([^'`]*)")
+_ERROR_PATH = re.compile(r" - at `\$\.?([^`]*)`")
+_NAMED_FIELD = re.compile(r"(?:unknown|required) field ['`]([^'`]*)")
 # Our own checks begin with the name of their field.
-_FIELDS = "|".join({*Job.__struct_fields__, *Schedule.__struct_fields__})
-_LEADING = re.compile(rf"(?:is invalid|'): (?:an? |the |its |unknown )?({_FIELDS})\b")
+_FIELD_NAMES = "|".join({*Job.__struct_fields__, *Schedule.__struct_fields__})
+_LEADING_FIELD = re.compile(rf"(?:is invalid|'): (?:an? |the |its |unknown )?({_FIELD_NAMES})\b")
 
 
+# These two class names are released: they name schemas in the OpenAPI document.
 class Cause(msgspec.Struct):
     code: str
     message: str
@@ -39,21 +40,25 @@ class Refused(msgspec.Struct):
     error: Cause
 
 
-def is_for_programs(request: Request) -> bool:
+def wants_json(request: Request) -> bool:
     path: str = request.scope["path"]
     return path.startswith("/api/") or path in ("/schedule", "/status", "/metrics", "/openapi.json")
 
 
-def refusal(request: Request, error: Exception) -> Response:
+def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # No such route, or not with this method.
-        status, message, headers = error.status_code, error.detail, error.headers
+        status = error.status_code
+        message = error.detail
+        headers = error.headers
         code = "not_found" if status == 404 else "invalid_request"
     else:
         assert isinstance(error, RequestFailed)
-        status, message, code = STATUSES.get(error.code, 500), str(error), error.code
+        status = STATUSES.get(error.code, 500)
+        message = str(error)
         headers = _HEADERS.get(status)
+        code = error.code
     page = getattr(request.app.state, "error_page", None)
-    if page is not None and not is_for_programs(request):
+    if page is not None and not wants_json(request):
         response: Response = page(request, status, message)
         return response
     body = codec.encode(Refused(Cause(code, message, _field(message))))
@@ -61,7 +66,11 @@ def refusal(request: Request, error: Exception) -> Response:
 
 
 def _field(message: str) -> str | None:
-    """Its path, such as `jobs[2].task`."""
-    place, named = _PLACE.search(message), _NAMED.search(message) or _LEADING.search(message)
-    path = [found[1] for found in (place, named) if found and found[1]]
-    return ".".join(path[:1] if path and path[0].endswith(path[-1]) else path) or None
+    """Finds in an error message the path of the invalid field, such as `jobs[2].task`."""
+    path_match = _ERROR_PATH.search(message)
+    name_match = _NAMED_FIELD.search(message) or _LEADING_FIELD.search(message)
+    path = path_match[1] if path_match else ""
+    name = name_match[1] if name_match else ""
+    if path.endswith(name):
+        return path or None
+    return f"{path}.{name}" if path else name

@@ -1,4 +1,4 @@
-"""The server's socket."""
+"""Opens the socket on which the server listens for HTTP."""
 
 import errno
 import ipaddress

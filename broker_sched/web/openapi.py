@@ -26,13 +26,15 @@ async def openapi() -> Response:
 
 @functools.cache
 def document() -> Schema:
-    shapes = [shape for op in OPERATIONS.values() for shape in (op.params, op.result)]
+    structs = [struct for op in OPERATIONS.values() for struct in (op.params, op.result)]
     _, schemas = msgspec.json.schema_components(
-        [*shapes, Refused, TimedCall, TimedCallStatus], ref_template="#/components/schemas/{name}"
+        [*structs, Refused, TimedCall, TimedCallStatus], ref_template="#/components/schemas/{name}"
     )
     paths: dict[str, Schema] = {}
     for route in ROUTES:
-        paths.setdefault(BASE + route.path, {})[route.method.lower()] = _operation(route, schemas)
+        paths.setdefault(BASE + route.path, {})[route.method.lower()] = _describe_route(
+            route, schemas
+        )
     timed = {"tags": ["timed calls"], "responses": _responses(200, TimedCallStatus)}
     body = {"required": True, "content": _json(_ref(TimedCall))}
     task_id = {"name": "task_id", "in": "query", "required": True, "schema": {"type": "string"}}
@@ -50,12 +52,15 @@ def document() -> Schema:
     }
 
 
-def _operation(route: Route, schemas: Schema) -> Schema:
+def _describe_route(route: Route, schemas: Schema) -> Schema:
     spec = OPERATIONS[route.op]
-    whole, in_path = schemas[spec.params.__name__], re.findall(r"{(\w+)}", route.path)
-    fields = dict(whole["properties"])
-    for name in (*in_path, *(("task", "key") if in_path else ())):  # Other ways to name a job.
-        fields.pop(name, None)
+    params_schema = schemas[spec.params.__name__]
+    in_path = re.findall(r"{(\w+)}", route.path)
+    # A task and a key are another way to name a job, which a path with an id does not need.
+    left_out = [*in_path, "task", "key"] if in_path else []
+    fields = {
+        name: schema for name, schema in params_schema["properties"].items() if name not in left_out
+    }
     text = {"type": "string", "minLength": 1}
     parameters = [{"name": n, "in": "path", "required": True, "schema": text} for n in in_path]
     operation = {
@@ -68,23 +73,27 @@ def _operation(route: Route, schemas: Schema) -> Schema:
     if not route.has_body:
         parameters += [{"name": n, "in": "query", "schema": s} for n, s in fields.items()]
     elif fields:
-        required = [name for name in whole["required"] if name in fields]
-        rest = whole | {"properties": fields, "required": required}
-        body = fields[route.body_is] if route.body_is else rest if in_path else _ref(spec.params)
+        if route.body_param:
+            body = fields[route.body_param]
+        elif in_path:
+            required = [name for name in params_schema["required"] if name in fields]
+            body = params_schema | {"properties": fields, "required": required}
+        else:
+            body = _ref(spec.params)
         operation["requestBody"] = {"required": True, "content": _json(body)}
     return operation
 
 
 def _responses(status: int, result: type) -> Schema:
-    refusals = {
+    errors = {
         str(number): {"description": code, "content": _json(_ref(Refused))}
         for code, number in STATUSES.items()
     }
-    return {str(status): {"description": "done", "content": _json(_ref(result))}} | refusals
+    return {str(status): {"description": "done", "content": _json(_ref(result))}} | errors
 
 
-def _ref(shape: type) -> Schema:
-    return {"$ref": f"#/components/schemas/{shape.__name__}"}
+def _ref(struct: type) -> Schema:
+    return {"$ref": f"#/components/schemas/{struct.__name__}"}
 
 
 def _json(schema: Schema) -> Schema:

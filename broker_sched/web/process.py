@@ -1,4 +1,4 @@
-"""A server with its HTTP side."""
+"""Runs a server together with its web app: as a whole process, or on a thread."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,10 @@ log = logging.getLogger("broker_sched.server")
 
 
 async def run_server(app: BaseApp, ready: Callable[[str | None], None] = lambda url: None) -> None:
-    """Until it is cancelled. It needs no drain: the broker keeps what is not committed."""
+    """Runs a server until it is cancelled. `ready` gets the HTTP address, if there is one.
+
+    A server needs no graceful stop: the broker keeps whatever the server has not committed.
+    """
     async with contextlib.AsyncExitStack() as stack:
         server = Server(app)
         stack.push_async_callback(server.close)
@@ -55,7 +58,8 @@ class RunningServer(NamedTuple):
 @contextlib.contextmanager
 def server_in_thread(app: BaseApp) -> Iterator[RunningServer]:
     thread = LoopThread("broker-sched-server", uvloop.new_event_loop)
-    ready, stop = futures.Future[str | None](), asyncio.Event()
+    ready = futures.Future[str | None]()
+    stop = asyncio.Event()
     running = thread.submit(first_of(run_server(app, ready.set_result), stop.wait()))
 
     def check() -> None:

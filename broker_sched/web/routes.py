@@ -10,8 +10,8 @@ class Route(NamedTuple):
     path: str
     op: str
     summary: str
-    body_is: str | None = None
-    """The parameter that the body stands for, if not for all of them."""
+    body_param: str | None = None
+    """The one parameter that the request's body holds. By default the body holds them all."""
 
     @property
     def status(self) -> int:

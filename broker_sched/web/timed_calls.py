@@ -64,14 +64,15 @@ async def status(request: Request) -> Response:
     if job.task != TASK:
         raise JobNotFound(f"job {task_id!r} is no timed HTTP call")
     kwargs = (job.job or {}).get("kwargs")
+    has_succeeded = job.state is State.SUCCEEDED
     return json_response(
         TimedCallStatus(
-            job.id,
-            kwargs.get("url") if isinstance(kwargs, dict) else None,
-            job.run_at or job.submitted_at,
-            job.picked_at,
-            job.started_at,
-            job.finished_at if job.state is State.SUCCEEDED else None,
-            job.finished_at if job.state.is_final and job.state is not State.SUCCEEDED else None,
+            task_id=job.id,
+            endpoint=kwargs.get("url") if isinstance(kwargs, dict) else None,
+            scheduled_at=job.run_at or job.submitted_at,
+            picked_at=job.picked_at,
+            started_at=job.started_at,
+            completed_at=job.finished_at if has_succeeded else None,
+            failed_at=job.finished_at if job.state.is_final and not has_succeeded else None,
         )
     )

@@ -17,7 +17,7 @@ class Connections:
     @hookimpl
     @contextlib.contextmanager
     def wrap_execution(self, execution):
-        """What Django does around a request. It runs in the job's own thread."""
+        """Closes stale connections in the job's thread, as Django does around a request."""
         close_old_connections()
         try:
             yield

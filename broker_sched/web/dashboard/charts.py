@@ -11,22 +11,22 @@ from broker_sched.web.dashboard.formatting import duration, number
 class Bar(NamedTuple):
     at: datetime
     label: str
-    pieces: list[tuple[str, float, float]]
-    """Each with its colour's name, its top and its height."""
+    segments: list[tuple[str, float, float]]
+    """The stacked parts of the bar: each one's colour name, top and height."""
 
 
 class Chart(NamedTuple):
     title: str
-    figure: str
+    summary: str
     peak: str | None
     bars: list[Bar]
 
 
-def of(stats: Stats) -> list[Chart]:
-    part = duration(stats.window / len(stats.series))
+def overview_charts(stats: Stats) -> list[Chart]:
+    bar_span = duration(stats.window / len(stats.series))
 
     def jobs(count: float) -> str:
-        return f"{number(count)} in {part}"
+        return f"{number(count)} in {bar_span}"
 
     failures = f"{number(stats.failed)} failed, {number(stats.retried)} retried"
     wait = stats.average_wait_time
@@ -52,17 +52,19 @@ def _wait(point: Point) -> dict[str, float]:
 def _chart(
     stats: Stats,
     title: str,
-    figure: str,
-    spell: Callable[[float], str],
+    summary: str,
+    to_text: Callable[[float], str],
     values: Callable[[Point], dict[str, float]],
 ) -> Chart:
     peak = max(sum(values(point).values()) for point in stats.series)
     bars = []
     for point in stats.series:
-        top, pieces = 100.0, []
+        top = 100.0
+        segments = []
         for colour, value in values(point).items():
             if value:
-                top -= (height := max(100 * value / peak, 1.5))
-                pieces.append((colour, round(top, 1), round(height, 1)))
-        bars.append(Bar(point.at, spell(sum(values(point).values())), pieces))
-    return Chart(title, figure, spell(peak) if peak else None, bars)
+                height = max(100 * value / peak, 1.5)  # A small value must still be visible.
+                top -= height
+                segments.append((colour, round(top, 1), round(height, 1)))
+        bars.append(Bar(point.at, to_text(sum(values(point).values())), segments))
+    return Chart(title, summary, to_text(peak) if peak else None, bars)

@@ -1,4 +1,4 @@
-"""Values as the pages show them."""
+"""The templates' filters, which format values for a page."""
 
 import json
 import time
@@ -18,18 +18,24 @@ def duration(seconds: float | None) -> str:
     for unit, size in _UNITS:
         if seconds >= size:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{max(seconds, 0) * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    decimals = 0 if seconds >= 0.01 else 1
+    return f"{max(seconds, 0) * 1000:.{decimals}f} ms"
 
 
 def when(moment: datetime | None) -> Markup:
     if moment is None:
         return Markup("-")
-    age = time.time() - moment.timestamp()
-    unit, size = next((each for each in _UNITS if abs(age) >= each[1]), ("", 0))
-    span = size and f"{abs(age) // size:,.0f} {unit}"
-    text = "now" if not span else f"{span} ago" if age > 0 else f"in {span}"
     tag = Markup('<time datetime="{}" title="{}">{}</time>')
-    return tag.format(moment.isoformat(), exact(moment), text)
+    return tag.format(moment.isoformat(), exact(moment), _relative(moment))
+
+
+def _relative(moment: datetime) -> str:
+    age = time.time() - moment.timestamp()
+    for unit, size in _UNITS:
+        if abs(age) >= size:
+            span = f"{abs(age) // size:,.0f} {unit}"
+            return f"{span} ago" if age > 0 else f"in {span}"
+    return "now"
 
 
 def exact(moment: datetime) -> str:

@@ -1,4 +1,4 @@
-"""What a form or a link sends, as an operation's parameters."""
+"""Turns what a form or a link sends into an operation's parameters."""
 
 from typing import Any
 
@@ -16,19 +16,23 @@ async def read_form(request: Request) -> QueryParams:
     return QueryParams(await request.body())
 
 
-def typed_filter(form: QueryParams) -> dict[str, Any]:
-    """As it was typed, for links and forms. `none` lists fields that the job must lack."""
+def entered_filter(form: QueryParams) -> dict[str, Any]:
+    """Returns a job filter as the user entered it, to be repeated in links and forms.
+
+    Its `none` lists the fields that a job must lack.
+    """
     given: dict[str, Any] = {name: form.get(name, "").strip() for name in _FIELDS}
     given["none"] = [name for name in form.getlist("none") if name in ("task", "error_type")]
     given["ids"] = [each for each in form.getlist("ids") if each]
     return {name: value for name, value in given.items() if value}
 
 
-def job_filter(typed: dict[str, Any]) -> dict[str, Any]:
-    params = {name: typed[name] for name in _FIELDS if name in typed}
+def job_filter(entered: dict[str, Any]) -> dict[str, Any]:
+    """Turns an entered filter into the parameters of an operation on jobs."""
+    params = {name: entered[name] for name in _FIELDS if name in entered}
     try:
-        times = {n: read_time_or_age(typed[n], n) for n in ("since", "until") if n in typed}
+        times = {n: read_time_or_age(entered[n], n) for n in ("since", "until") if n in entered}
     except ValueError as error:
         raise RequestFailed(str(error)) from None
-    words = {name: typed[name].lower() for name in ("state", "reason") if name in typed}
-    return params | times | words | dict.fromkeys(typed.get("none", ()), "")
+    words = {name: entered[name].lower() for name in ("state", "reason") if name in entered}
+    return params | times | words | dict.fromkeys(entered.get("none", ()), "")

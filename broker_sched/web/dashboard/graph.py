@@ -9,10 +9,13 @@ from broker_sched.model.status import StepStatus
 
 WIDTH, HEIGHT = 176, 52
 
-_COLUMN, _ROW, _MARGIN = WIDTH + 48, HEIGHT + 16, 8
+_COLUMN = WIDTH + 48
+_ROW = HEIGHT + 16
+_MARGIN = 8
+# If more steps than this share a level and a task, they are drawn as one box.
 _MOST_ALIKE = 6
 # A box takes the first of these that any of its steps has.
-_TELLING = ("failed", "running", "retrying", "queued", "scheduled", "waiting", "cancelled")
+_STATE_PRECEDENCE = ("failed", "running", "retrying", "queued", "scheduled", "waiting", "cancelled")
 
 
 @dataclass(eq=False)
@@ -24,13 +27,15 @@ class Box:
 
     @property
     def counts(self) -> dict[str, int] | None:
-        """Of its jobs by state, if it stands for many."""
-        return Counter(s.state.value for s in self.steps) if self.steps[1:] else self.steps[0].items
+        """How many of the box's jobs are in each state, or None if it stands for one job."""
+        if len(self.steps) > 1:
+            return Counter(step.state.value for step in self.steps)
+        return self.steps[0].items
 
     @property
     def state(self) -> str:
         states = {step.state.value for step in self.steps}
-        return next((state for state in _TELLING if state in states), min(states))
+        return next((state for state in _STATE_PRECEDENCE if state in states), min(states))
 
 
 class Graph(NamedTuple):
@@ -42,15 +47,16 @@ class Graph(NamedTuple):
     box_size: tuple[int, int] = (WIDTH, HEIGHT)
 
 
-def of(steps: list[StepStatus]) -> Graph:
+def lay_out(steps: list[StepStatus]) -> Graph:
     columns = _columns(steps)
     boxes = [box for column in columns for box in column]
-    homes = {step.name: box for box in boxes for step in box.steps}
+    box_of_step = {step.name: box for box in boxes for step in box.steps}
     tallest = max(map(len, columns), default=0)
     for index, column in enumerate(columns):
         for box in column:
-            after = (homes.get(name) for step in box.steps for name in step.after)
+            after = (box_of_step.get(name) for step in box.steps for name in step.after)
             box.parents = list(filter(None, dict.fromkeys(after)))
+        # Each box goes near its parents, so that few edges cross.
         column.sort(key=lambda box: fmean([parent.y for parent in box.parents] or [0]))
         for row, box in enumerate(column):
             box.x = _MARGIN + index * _COLUMN
@@ -74,11 +80,12 @@ def _skips_a_column(box: Box) -> bool:
 
 
 def _edge(parent: Box, child: Box) -> str:
-    x1, y1, x2, y2 = parent.x + WIDTH, parent.y + HEIGHT / 2, child.x, child.y + HEIGHT / 2
+    x1, y1 = parent.x + WIDTH, parent.y + HEIGHT / 2
+    x2, y2 = child.x, child.y + HEIGHT / 2
     bend = (_COLUMN - WIDTH) / 2
     if child.x - parent.x <= _COLUMN:
         return f"M{x1:g} {y1:g}C{x1 + bend:g} {y1:g} {x2 - bend:g} {y2:g} {x2:g} {y2:g}"
-    # Below the boxes in between, or it would seem to end at one of them.
+    # The edge passes below the boxes in between, or it would seem to end at one of them.
     low = max(y1, y2) + _ROW / 2
     return (
         f"M{x1:g} {y1:g}C{x1 + bend:g} {y1:g} {x1 + bend:g} {low:g} {x1 + 2 * bend:g} {low:g}"

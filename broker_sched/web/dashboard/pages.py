@@ -8,8 +8,8 @@ from broker_sched.model.errors import RequestFailed
 from broker_sched.web.bridge import bridge_of, call
 from broker_sched.web.dashboard import charts, graph
 from broker_sched.web.dashboard.formatting import url
-from broker_sched.web.dashboard.forms import job_filter, typed_filter
-from broker_sched.web.dashboard.rendering import go_to, page
+from broker_sched.web.dashboard.forms import entered_filter, job_filter
+from broker_sched.web.dashboard.rendering import page, redirect
 
 _WINDOWS = {"10 min": 600, "1 h": 3600, "24 h": 86_400}
 
@@ -22,7 +22,7 @@ def _query(request: Request, *names: str) -> dict[str, Any]:
 
 def _trace_url(request: Request, trace_id: str | None) -> str | None:
     pattern = bridge_of(request).settings.trace_url
-    return pattern and trace_id and pattern.replace("{trace_id}", trace_id)
+    return pattern.replace("{trace_id}", trace_id) if pattern and trace_id else None
 
 
 @router.get("/")
@@ -35,7 +35,7 @@ async def overview(request: Request) -> Response:
         "overview",
         stats=stats,
         windows=_WINDOWS,
-        charts=charts.of(stats),
+        charts=charts.overview_charts(stats),
         queues=(await call(request, "queues.list")).queues,
         workers=(await call(request, "workers.list")).workers,
         server=await call(request, "server.get"),
@@ -45,17 +45,20 @@ async def overview(request: Request) -> Response:
 @router.get("/jobs")
 async def jobs(request: Request) -> Response:
     if job_id := request.query_params.get("id", "").strip():
-        return go_to(url("/jobs/show", id=job_id))
-    typed, found, problem = typed_filter(request.query_params), None, None
+        return redirect(url("/jobs/show", id=job_id))
+    entered = entered_filter(request.query_params)
+    found = problem = None
     try:
-        found = await call(request, "jobs.list", job_filter(typed) | _query(request, "cursor"))
+        found = await call(request, "jobs.list", job_filter(entered) | _query(request, "cursor"))
     except RequestFailed as error:
         if error.code != "invalid_request":
             raise
         problem = str(error)
     counts = (await call(request, "server.stats", {"window": 10})).counts
-    values = {"typed": typed, "found": found, "problem": problem, "counts": counts}
-    return page(request, "jobs", 422 if problem else 200, **values)
+    status = 422 if problem else 200
+    return page(
+        request, "jobs", status, entered=entered, found=found, problem=problem, counts=counts
+    )
 
 
 @router.get("/jobs/show")
@@ -71,16 +74,16 @@ async def dead(request: Request) -> Response:
 
 @router.get("/runs")
 async def runs(request: Request) -> Response:
-    typed = _query(request, "state", "name", "schedule")
-    found = await call(request, "runs.list", typed | _query(request, "cursor"))
-    return page(request, "runs", typed=typed, found=found)
+    entered = _query(request, "state", "name", "schedule")
+    found = await call(request, "runs.list", entered | _query(request, "cursor"))
+    return page(request, "runs", entered=entered, found=found)
 
 
 @router.get("/runs/show")
 async def run(request: Request) -> Response:
     run = await call(request, "runs.get", _query(request, "id", "cursor"))
     trace_url = _trace_url(request, run.trace_id)
-    return page(request, "run", run=run, graph=graph.of(run.steps), trace_url=trace_url)
+    return page(request, "run", run=run, graph=graph.lay_out(run.steps), trace_url=trace_url)
 
 
 @router.get("/schedules")
@@ -95,12 +98,12 @@ async def schedule(request: Request) -> Response:
 
 
 async def schedule_page(
-    request: Request, which: dict[str, Any], code: int = 200, **values: Any
+    request: Request, selector: dict[str, Any], code: int = 200, **values: Any
 ) -> Response:
-    found = await call(request, "schedules.get", which)
+    found = await call(request, "schedules.get", selector)
     op = "runs.list" if "workflow" in found.schedule else "jobs.list"
     ticks = await call(request, op, {"schedule": found.name, "limit": 10})
-    return page(request, "schedule", code, it=found, ticks=ticks, **values)
+    return page(request, "schedule", code, schedule=found, ticks=ticks, **values)
 
 
 @router.get("/workers")

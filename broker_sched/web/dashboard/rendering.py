@@ -1,4 +1,4 @@
-"""From a template to a response."""
+"""Makes the dashboard's responses: rendered templates and redirects."""
 
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +13,7 @@ from broker_sched.web.bridge import bridge_of
 from broker_sched.web.dashboard import formatting
 
 REFRESH_HEADER = "x-refresh"
-_NOTICE = "broker_sched_notice"
+_BANNER_COOKIE = "broker_sched_notice"
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -28,7 +28,7 @@ _templates.globals.update(url=formatting.url, STATES=list(State))
 
 
 def page(request: Request, name: str, code: int = 200, /, **values: Any) -> Response:
-    notice = None if REFRESH_HEADER in request.headers else request.cookies.get(_NOTICE)
+    banner = None if REFRESH_HEADER in request.headers else request.cookies.get(_BANNER_COOKIE)
     query = request.scope["query_string"].decode("latin-1")
     text = _templates.get_template(f"{name}.html").render(
         path=request.scope["path"],
@@ -36,12 +36,12 @@ def page(request: Request, name: str, code: int = 200, /, **values: Any) -> Resp
         namespace=bridge_of(request).settings.namespace,
         can_change=request.state.can_change,
         needs_token=request.state.needs_token,
-        notice=notice and unquote(notice),
+        banner=banner and unquote(banner),
         **values,
     )
     response = HTMLResponse(text.encode(errors="replace"), code)
-    if notice:
-        response.delete_cookie(_NOTICE)
+    if banner:
+        response.delete_cookie(_BANNER_COOKIE)
     return response
 
 
@@ -49,14 +49,15 @@ def error_page(request: Request, status: int, message: str) -> Response:
     return page(request, "error", status, heading=HTTPStatus(status).phrase, message=message)
 
 
-def go_to(place: str, notice: str | None = None) -> Response:
-    """The notice goes in a cookie, so that no link can forge one."""
-    response = RedirectResponse(within_site(place), 303)
-    if notice:
-        response.set_cookie(_NOTICE, quote(notice, safe=""), max_age=30, httponly=True)
+def redirect(target: str, banner: str | None = None) -> Response:
+    """Redirects to a page of ours. Its banner goes in a cookie, so that no link can forge one."""
+    response = RedirectResponse(within_site(target), 303)
+    if banner:
+        response.set_cookie(_BANNER_COOKIE, quote(banner, safe=""), max_age=30, httponly=True)
     return response
 
 
-def within_site(place: str) -> str:
-    is_ours = place.startswith("/") and place.isprintable() and place[1:2] not in ("/", "\\")
-    return place if is_ours else "/"
+def within_site(target: str) -> str:
+    """Returns the target if it is a path on this site, and "/" otherwise."""
+    is_ours = target.startswith("/") and target.isprintable() and target[1:2] not in ("/", "\\")
+    return target if is_ours else "/"
