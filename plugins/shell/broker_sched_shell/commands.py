@@ -1,4 +1,4 @@
-"""A declared command line, and how a job's arguments fill its gaps."""
+"""A declared command line, and how a job's arguments fill its placeholders."""
 
 import inspect
 import os
@@ -13,14 +13,14 @@ Word = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Arg:
-    """A gap that the job's argument of this name fills, as one word."""
+    """A placeholder that the job's argument of this name fills, as one word of the command."""
 
     name: str
     _: KW_ONLY
     many: bool = False
-    """It takes a list, and gives a word for each item."""
+    """Whether the argument is a list, which gives one word for each item."""
     allow_dash: bool = False
-    """It may start with "-", which lets a job pass options to the program."""
+    """Whether the argument may start with "-", which lets a job pass options to the program."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Command:
     signature: inspect.Signature
 
     def fill(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[str], bytes]:
-        """The argv and the input. No message quotes a value, which may be a secret."""
+        """Returns a job's argv and standard input. No error quotes a value, which may be secret."""
         try:
             values = self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -43,7 +43,8 @@ class Command:
         argv: list[str] = []
         for part in self.argv:
             argv += [part] if isinstance(part, str) else _words(part, values[part.name])
-        return argv, _text(self.stdin, values[self.stdin]).encode() if self.stdin else b""
+        stdin = _text(self.stdin, values[self.stdin]) if self.stdin else ""
+        return argv, stdin.encode()
 
 
 def command(
@@ -57,7 +58,7 @@ def command(
     give_up_codes: Collection[int] = (),
     max_output: int = 64 * 1024,
 ) -> dict[str, Any]:
-    """The `executor_options` of a shell task."""
+    """Declares a command line, and returns it as the `executor_options` of a shell task."""
     if not isinstance(program, str | os.PathLike) or not program:
         raise ConfigError('a command starts with a fixed program, as in command("ls", "-l")')
     if isinstance(program, str) and " " in program and "/" not in program.split(" ")[0]:
@@ -72,10 +73,17 @@ def command(
     if type(max_output) is not int or max_output < 0:
         raise ConfigError(f"max_output must be a number of bytes, not {max_output!r}")
     argv = [word if isinstance(word, Arg) else os.fspath(word) for word in (program, *words)]
-    codes = _codes("ok_codes", ok_codes), _codes("give_up_codes", give_up_codes)
-    signature = _signature([gap for gap in (*argv, stdin) if isinstance(gap, Arg)])
-    input_name = stdin.name if stdin else None
-    return {"command": Command(argv, input_name, cwd, dict(env), *codes, max_output, signature)}
+    declared = Command(
+        argv=argv,
+        stdin=stdin.name if stdin else None,
+        cwd=cwd,
+        env=dict(env),
+        ok_codes=_codes("ok_codes", ok_codes),
+        give_up_codes=_codes("give_up_codes", give_up_codes),
+        max_output=max_output,
+        signature=_signature([part for part in (*argv, stdin) if isinstance(part, Arg)]),
+    )
+    return {"command": declared}
 
 
 def _codes(name: str, codes: Collection[int]) -> frozenset[int]:
@@ -84,23 +92,24 @@ def _codes(name: str, codes: Collection[int]) -> frozenset[int]:
     return frozenset(codes)
 
 
-def _signature(gaps: list[Arg]) -> inspect.Signature:
-    names, kind = dict.fromkeys(gap.name for gap in gaps), inspect.Parameter.POSITIONAL_OR_KEYWORD
+def _signature(placeholders: list[Arg]) -> inspect.Signature:
+    names = dict.fromkeys(arg.name for arg in placeholders)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     try:
         return inspect.Signature([inspect.Parameter(name, kind) for name in names])
     except (ValueError, TypeError, IndexError):
         raise ConfigError(f"an Arg is named like a Python parameter: {list(names)}") from None
 
 
-def _words(gap: Arg, value: Any) -> list[str]:
-    if gap.many and not isinstance(value, list | tuple):
-        raise GiveUp(f"argument {gap.name!r} must be a list, not {type(value).__name__}")
-    words = [_text(gap.name, item) for item in (value if gap.many else [value])]
+def _words(arg: Arg, value: Any) -> list[str]:
+    if arg.many and not isinstance(value, list | tuple):
+        raise GiveUp(f"argument {arg.name!r} must be a list, not {type(value).__name__}")
+    words = [_text(arg.name, item) for item in (value if arg.many else [value])]
     if any("\0" in word for word in words):
-        raise GiveUp(f"argument {gap.name!r} has a NUL character, which no program can take")
-    if not gap.allow_dash and any(word.startswith("-") for word in words):
+        raise GiveUp(f"argument {arg.name!r} has a NUL character, which no program can take")
+    if not arg.allow_dash and any(word.startswith("-") for word in words):
         raise GiveUp(
-            f'argument {gap.name!r} starts with "-", so the program could take it for an option; '
+            f'argument {arg.name!r} starts with "-", so the program could take it for an option; '
             "if that is safe, declare it with allow_dash=True"
         )
     return words

@@ -1,4 +1,4 @@
-"""From a job to a program, and from its exit code to the job's outcome."""
+"""Runs a job's program, and turns its exit code into the job's outcome."""
 
 import errno
 import os
@@ -29,20 +29,20 @@ class ShellExecutor:
         argv, stdin = command.fill(*execution.arguments())
         env = _environment(execution) | dict(command.env)
         try:
-            ending = await process_group.run(
+            completed = await process_group.run(
                 argv, stdin, command.max_output, cwd=command.cwd, env=env
             )
         except OSError as error:
             kind = GiveUp if error.errno == errno.E2BIG else ProgramFailed
             raise kind(f"{argv[0]} did not start: {error}") from None
-        if ending.code not in command.ok_codes:
-            kind = GiveUp if ending.code in command.give_up_codes else ProgramFailed
-            raise kind(f"{argv[0]} {_describe(ending)}")
+        if completed.code not in command.ok_codes:
+            kind = GiveUp if completed.code in command.give_up_codes else ProgramFailed
+            raise kind(f"{argv[0]} {_describe(completed)}")
         return {
-            "exit_code": ending.code,
-            "stdout": ending.stdout,
-            "stderr": ending.stderr,
-            "truncated": ending.truncated,
+            "exit_code": completed.code,
+            "stdout": completed.stdout,
+            "stderr": completed.stderr,
+            "truncated": completed.truncated,
         }
 
     async def stop(self) -> None:
@@ -50,16 +50,16 @@ class ShellExecutor:
 
 
 def _environment(execution: Execution) -> dict[str, str]:
-    """Without the worker's settings, which hold its passwords."""
+    """Returns the program's environment. The worker's settings hold passwords, and are left out."""
     job = execution.job
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith(_PREFIX)}
     job_id = job.id.replace("\0", "")
     return inherited | {f"{_PREFIX}JOB_ID": job_id, f"{_PREFIX}ATTEMPT": str(job.attempt)}
 
 
-def _describe(ending: process_group.Ending) -> str:
-    how = f"exited with code {ending.code}"
-    if ending.code < 0:
-        how = f"was killed by signal {-ending.code} ({signal.strsignal(-ending.code)})"
-    said = ending.stderr.strip() or ending.stdout.strip()
-    return f"{how}: {said[-_LONGEST_EXCERPT:]}" if said else how
+def _describe(completed: process_group.Completed) -> str:
+    how = f"exited with code {completed.code}"
+    if completed.code < 0:
+        how = f"was killed by signal {-completed.code} ({signal.strsignal(-completed.code)})"
+    output = completed.stderr.strip() or completed.stdout.strip()
+    return f"{how}: {output[-_LONGEST_EXCERPT:]}" if output else how

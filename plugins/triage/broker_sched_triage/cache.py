@@ -18,19 +18,19 @@ class _Entry(Generic[T]):
     expires_at: float = float("inf")
 
 
-class Memo(Generic[T]):
+class Cache(Generic[T]):
     def __init__(self, seconds_to_keep: Callable[[T], float]) -> None:
         self._seconds_to_keep = seconds_to_keep
         self._entries: dict[Hashable, _Entry[T]] = {}
         self._lock = threading.Lock()
 
     def peek(self, key: Hashable) -> T | None:
-        entry = self._live(key)
+        entry = self._unexpired(key)
         return None if entry is None else entry.value.result()
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock:
-            found = self._live(key)
+            found = self._unexpired(key)
             if found is None:
                 self._entries.pop(key, None)
                 if len(self._entries) >= _MOST_ENTRIES:
@@ -42,13 +42,13 @@ class Memo(Generic[T]):
             value = compute()
         except BaseException:
             entry.expires_at = -float("inf")
-            # Not the same exception: one thread's Ctrl-C is not for the others.
+            # The waiting threads get another exception, since this one may be a Ctrl-C.
             entry.value.set_exception(RuntimeError("the shared computation failed"))
             raise
         entry.expires_at = monotonic() + self._seconds_to_keep(value)
         entry.value.set_result(value)
         return value
 
-    def _live(self, key: Hashable) -> _Entry[T] | None:
+    def _unexpired(self, key: Hashable) -> _Entry[T] | None:
         entry = self._entries.get(key)
         return entry if entry is not None and entry.expires_at > monotonic() else None

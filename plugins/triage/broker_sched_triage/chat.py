@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from broker_sched_triage.decision import Advice
-from broker_sched_triage.facts import Case
+from broker_sched_triage.facts import JobFacts
 from broker_sched_triage.settings import Settings
 
 log = logging.getLogger("broker_sched.triage")
@@ -29,10 +29,10 @@ INSTRUCTIONS = (
 
 _THREAD = "broker-sched-triage"
 _LARGEST_ANSWER = 256 * 1024
-_REST = 30
-_LONGEST_REST = 3600
+_BACKOFF = 30
+_LONGEST_BACKOFF = 3600
 
-# Otherwise each call is logged twice.
+# httpx would log each call a second time.
 logging.getLogger("httpx").addFilter(lambda _: threading.current_thread().name != _THREAD)
 
 
@@ -61,46 +61,50 @@ class Chat:
         path = base.path.rstrip("/").removesuffix("/chat/completions")
         self._url = base.copy_with(path=f"{path}/chat/completions")
         self._tls = httpx.create_ssl_context()
-        self._rest = -float("inf"), ""
+        self._backoff = -float("inf"), ""
+        """Until when, and why. It is one value, because several threads read and set it."""
 
-    def excuse(self) -> str | None:
-        """Why the API is left alone for now, so that its trouble does not slow every submit."""
-        until, trouble = self._rest
-        return trouble if monotonic() < until else None
+    def backoff_reason(self) -> str | None:
+        """Returns why the API is not called for now. Its failures must not slow every submit."""
+        until, problem = self._backoff
+        return problem if monotonic() < until else None
 
-    def ask(self, case: Case) -> Advice | str:
-        """The advice, or why there is none."""
+    def ask(self, facts: JobFacts) -> Advice | str:
+        """Returns the model's advice, or the reason why there is none."""
         answers: queue.SimpleQueue[Advice | str] = queue.SimpleQueue()
         # On a thread, since httpx limits neither a name lookup nor an answer that trickles.
         threading.Thread(
-            target=lambda: answers.put(self._call(case)), name=_THREAD, daemon=True
+            target=lambda: answers.put(self._call(facts)), name=_THREAD, daemon=True
         ).start()
         try:
             answer = answers.get(timeout=self._settings.timeout)
         except queue.Empty:
-            answer = self._too_slow()
+            answer = self._on_timeout()
         if isinstance(answer, str):
-            log.warning("the rules decide for task %r: %s", case.task, answer)
+            log.warning("the rules decide for task %r: %s", facts.task, answer)
         return answer
 
-    def _call(self, case: Case) -> Advice | str:
-        """Never quotes the API or an exception, which could echo the key or the payload."""
+    def _call(self, facts: JobFacts) -> Advice | str:
+        """Calls the API, and turns any failure into a reason.
+
+        A reason never quotes the API or an exception, which could echo the key or the payload.
+        """
         try:
-            return self._exchange(case)
+            return self._post(facts)
         except (httpx.TimeoutException, TimeoutError):
-            return self._too_slow()
+            return self._on_timeout()
         except msgspec.DecodeError:
             return "the model's answer is invalid"
         except Exception as error:
-            return self._leave_alone(f"the call to the model failed with {type(error).__name__}")
+            return self._back_off(f"the call to the model failed with {type(error).__name__}")
 
-    def _exchange(self, case: Case) -> Advice | str:
+    def _post(self, facts: JobFacts) -> Advice | str:
         settings = self._settings
         deadline = monotonic() + settings.timeout
         with httpx.stream(
             "POST",
             self._url,
-            json=self._request(case),
+            json=self._request_body(facts),
             headers={"Authorization": f"Bearer {settings.api_key}"},
             timeout=settings.timeout,
             verify=self._tls,
@@ -113,21 +117,24 @@ class Chat:
                 if len(body) > _LARGEST_ANSWER:
                     return "the model's answer is too long"
         if not response.is_success:
-            return self._refused(response, body)
+            return self._on_error_status(response, body)
         completion = msgspec.json.decode(body, type=_Completion)
         usage = completion.usage or _Usage()
         log.info(
             "%s used %s prompt and %s completion tokens on task %r",
-            *(settings.model, usage.prompt_tokens, usage.completion_tokens, case.task),
+            settings.model,
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            facts.task,
         )
         return msgspec.json.decode(completion.choices[0].message.content or "", type=Advice)
 
-    def _request(self, case: Case) -> dict[str, Any]:
+    def _request_body(self, facts: JobFacts) -> dict[str, Any]:
         request: dict[str, Any] = {
             "model": self._settings.model,
             "messages": [
                 {"role": "system", "content": INSTRUCTIONS},
-                {"role": "user", "content": case.describe()},
+                {"role": "user", "content": facts.describe()},
             ],
             "response_format": {"type": "json_object"},
             "max_completion_tokens": 1000,  # A model's reasoning counts too.
@@ -136,18 +143,18 @@ class Chat:
             request["reasoning_effort"] = "low"
         return request
 
-    def _refused(self, response: httpx.Response, body: bytearray) -> str:
-        trouble = f"the API answered {response.status_code}"
+    def _on_error_status(self, response: httpx.Response, body: bytearray) -> str:
+        problem = f"the API answered {response.status_code}"
         if code := re.search(rb'"code":\s*"([a-z_]{1,40})"', body):
-            trouble += f" {code[1].decode()}"
-        if response.status_code == 400:  # About this case only, as for JSON that came out wrong.
-            return trouble
+            problem += f" {code[1].decode()}"
+        if response.status_code == 400:  # Only this job failed, as when the model's JSON was bad.
+            return problem
         asked = response.headers.get("Retry-After", "")[:9]
-        return self._leave_alone(trouble, int(asked) if asked.isdecimal() else _REST)
+        return self._back_off(problem, int(asked) if asked.isdecimal() else _BACKOFF)
 
-    def _too_slow(self) -> str:
-        return self._leave_alone(f"the model did not answer within {self._settings.timeout:g} s")
+    def _on_timeout(self) -> str:
+        return self._back_off(f"the model did not answer within {self._settings.timeout:g} s")
 
-    def _leave_alone(self, trouble: str, seconds: float = _REST) -> str:
-        self._rest = monotonic() + min(seconds, _LONGEST_REST), trouble
-        return trouble
+    def _back_off(self, problem: str, seconds: float = _BACKOFF) -> str:
+        self._backoff = monotonic() + min(seconds, _LONGEST_BACKOFF), problem
+        return problem

@@ -37,10 +37,10 @@ def main(task: str | None, queue: str | None, limit: int, as_json: bool) -> None
         click.echo("No decisions.")
 
 
-def _jobs(client: Client, wanted: Data) -> Iterator[Data]:
+def _jobs(client: Client, filters: Data) -> Iterator[Data]:
     cursor = None
     while True:
-        page = client.request("jobs.list", wanted | {"limit": 200, "cursor": cursor})
+        page = client.request("jobs.list", filters | {"limit": 200, "cursor": cursor})
         yield from page["jobs"]
         if not (cursor := page["cursor"]):
             return
@@ -53,7 +53,9 @@ def _decisions(client: Client, jobs: Iterator[Data]) -> Iterator[Data]:
             gap = 0
             about = {name: job[name] for name in ("id", "task", "queue", "state", "submitted_at")}
             yield about | {name: decision.get(name) for name in _FIELDS}
-        elif (gap := gap + 1) == _LONGEST_GAP:
+            continue
+        gap += 1
+        if gap == _LONGEST_GAP:
             click.echo(f"Stopped after {gap:,} jobs in a row with none: try --task.", err=True)
             return
 
@@ -72,7 +74,7 @@ def _decision(client: Client, job: Data) -> Data | None:
 
 def _print_table(decisions: list[Data]) -> None:
     header = [name.upper().replace("ESTIMATED_", "") for name in _COLUMNS]
-    rows = [[_plain(decision[name]) for name in _COLUMNS] for decision in decisions]
+    rows = [[_printable(decision[name]) for name in _COLUMNS] for decision in decisions]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def line(cells: list[str]) -> str:
@@ -81,12 +83,13 @@ def _print_table(decisions: list[Data]) -> None:
     click.secho(line(header), bold=True)
     for row, decision in zip(rows, decisions, strict=True):
         click.echo(line(row))
-        click.secho(f"  {_plain(decision['reason'])}", dim=True)
-        for warning in decision["warnings"] if isinstance(decision["warnings"], list) else ():
-            click.secho(f"  warning: {_plain(warning)}", fg="yellow")
+        click.secho(f"  {_printable(decision['reason'])}", dim=True)
+        if isinstance(decision["warnings"], list):
+            for warning in decision["warnings"]:
+                click.secho(f"  warning: {_printable(warning)}", fg="yellow")
 
 
-def _plain(value: object) -> str:
-    """Text that cannot steer a terminal: a model or a publisher wrote it."""
+def _printable(value: object) -> str:
+    """Escapes control characters, since a model or a publisher wrote the value."""
     text = "-" if value is None else str(value)
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

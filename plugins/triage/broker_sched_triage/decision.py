@@ -29,7 +29,7 @@ class Advice(msgspec.Struct):
 
 
 def decide(source: Source, advice: Advice, default_priority: int) -> dict[str, Any]:
-    """What is stored as `meta["triage"]`."""
+    """Turns advice into the decision that is stored as `meta["triage"]`."""
     priority = advice.priority
     if advice.verdict == "URGENT":
         priority = Priority.CRITICAL

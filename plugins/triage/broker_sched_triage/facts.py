@@ -8,24 +8,27 @@ from typing import NamedTuple
 
 from broker_sched import Job
 from broker_sched.hooks import mask
-from broker_sched_triage.queue_load import Load
+from broker_sched_triage.queue_load import QueueLoad
 
 # In bytes, since no token is shorter than one. They keep the prompt under 500 tokens.
 _LONGEST_TASK = 60
 _LONGEST_PAYLOAD = 160
 
 
-class Case(NamedTuple):
+class JobFacts(NamedTuple):
     task: str
     queue: str
     default_priority: int
     deadline: float | None
     """Seconds from when the job may start until it expires."""
-    load: Load | None
+    load: QueueLoad | None
     payload: str | None = None
 
-    def likeness(self) -> Hashable:
-        """The same for cases that one answer fits. Exact figures would never repeat."""
+    def cache_key(self) -> Hashable:
+        """Returns a key that is equal for jobs that the same answer fits.
+
+        The depth and the deadline are rounded to their magnitude: exact ones would never repeat.
+        """
         load = self.load
         state = load and (
             _magnitude(load.depth),
@@ -37,6 +40,7 @@ class Case(NamedTuple):
         return self._replace(deadline=deadline, load=None), state
 
     def describe(self) -> str:
+        """Returns the facts as the lines of the model's prompt."""
         facts: dict[str, object] = {
             "task": _excerpt(self.task, _LONGEST_TASK),
             "default priority": self.default_priority,
@@ -75,6 +79,6 @@ def _magnitude(depth: int) -> int:
 
 
 def _excerpt(value: object, most_bytes: int) -> str:
-    """As JSON, so that it cannot pass for a further line."""
+    """Returns the start of a value as JSON, whose escapes keep it on one line of the prompt."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text[:most_bytes].encode()[:most_bytes].decode(errors="ignore")

@@ -1,17 +1,17 @@
-"""How busy a queue is, as a server last told."""
+"""How busy a queue is, according to a server."""
 
 from typing import Any, NamedTuple
 
 from broker_sched import BrokerSchedError
 from broker_sched.hooks import Submission
-from broker_sched_triage.cache import Memo
+from broker_sched_triage.cache import Cache
 
 _WINDOW = 60
-_KEEP = 2
-_KEEP_SILENCE = 30
+_CACHE_SECONDS = 2
+_NO_ANSWER_CACHE_SECONDS = 30
 
 
-class Load(NamedTuple):
+class QueueLoad(NamedTuple):
     depth: int = 0
     busy: int = 0
     slots: int = 0
@@ -20,7 +20,7 @@ class Load(NamedTuple):
     average_run_time: float | None = None
 
     def wait(self) -> float | None:
-        """Seconds until the end of the queue is reached."""
+        """Estimates how many seconds a job at the end of the queue waits."""
         if self.is_paused or not self.slots:
             return None
         if not self.depth and self.busy < self.slots:
@@ -31,21 +31,30 @@ class Load(NamedTuple):
         return round(max(self.depth, 1) / rate, 1) if rate else None
 
 
-class Gauge:
+class LoadReader:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        # With no server, few submits should wait to learn it again.
-        self._answers = Memo[Any](lambda answer: _KEEP if answer else _KEEP_SILENCE)
+        # A missing answer is cached for longer, since each try makes a submit wait.
+        self._answers = Cache[Any](
+            lambda answer: _CACHE_SECONDS if answer else _NO_ANSWER_CACHE_SECONDS
+        )
 
-    def read(self, submission: Submission, queue: str) -> Load | None:
-        """None if no server answers."""
+    def read(self, submission: Submission, queue: str) -> QueueLoad | None:
+        """Returns a queue's load, or None if no server answers."""
         if (listed := self._ask(submission, "queues.list")) is None:
             return None
         found = next((each for each in listed["queues"] if each["name"] == queue), None)
         if found is None:
-            return Load()
-        load = Load(found["depth"] or 0, found["busy"], found["slots"], found["paused"])
-        stats = load.slots and self._ask(submission, "server.stats", queue=queue, window=_WINDOW)
+            return QueueLoad()
+        load = QueueLoad(
+            depth=found["depth"] or 0,
+            busy=found["busy"],
+            slots=found["slots"],
+            is_paused=found["paused"],
+        )
+        if not load.slots:
+            return load
+        stats = self._ask(submission, "server.stats", queue=queue, window=_WINDOW)
         if not stats:
             return load
         done = stats["succeeded"] + stats["failed"]

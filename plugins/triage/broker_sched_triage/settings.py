@@ -9,7 +9,7 @@ from broker_sched import ConfigError
 
 PREFIX = "BROKER_SCHED_TRIAGE_"
 
-_Listed = BeforeValidator(
+_SplitWords = BeforeValidator(
     lambda value: value.replace(",", " ").split() if type(value) is str else value
 )
 
@@ -28,12 +28,13 @@ class Settings(BaseSettings):
     url: AnyHttpUrl = AnyHttpUrl("https://api.groq.com/openai/v1")
     model: str = Field("openai/gpt-oss-20b", min_length=1)
     timeout: float = Field(2, gt=0, le=60)
-    payload_tasks: Annotated[frozenset[str], NoDecode, _Listed] = frozenset()
+    payload_tasks: Annotated[frozenset[str], NoDecode, _SplitWords] = frozenset()
 
 
-def load(given: dict[str, Any]) -> Settings:
-    """An error never quotes a value, which may be the key."""
-    for name in given.keys() - Settings.model_fields.keys():
+def load_settings(given: dict[str, Any]) -> Settings:
+    """Reads the settings. An error never quotes a value, which may be the key."""
+    if unknown := given.keys() - Settings.model_fields.keys():
+        name = min(unknown)
         raise ConfigError(f"unknown setting {name!r}: there are {', '.join(Settings.model_fields)}")
     try:
         return Settings(**given)

@@ -19,7 +19,7 @@ _MOST_STEPS = 10
 class Alert(NamedTuple):
     id: str
     subject: str
-    """For the log."""
+    """Names the job or run in log lines."""
     body: bytes
 
 
@@ -39,7 +39,7 @@ def failed_run(run: RunStatus) -> Alert:
 
 
 def headers(alert: Alert, keys: Sequence[bytes]) -> dict[str, str]:
-    """For one try: receivers refuse an old timestamp."""
+    """Signs an alert. Each try needs new headers, since receivers refuse an old timestamp."""
     now = str(int(time.time()))
     signed = f"{alert.id}.{now}.".encode() + alert.body
     signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)

@@ -1,4 +1,4 @@
-"""The hooks."""
+"""The plugin's hooks, which turn dead letters and failed runs into alerts."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from broker_sched import RunStatus, State
 from broker_sched.hooks import JobEvent, hookimpl
 from broker_sched_webhook import alerts
-from broker_sched_webhook.settings import PREFIX, load
+from broker_sched_webhook.settings import PREFIX, load_settings
 
 if TYPE_CHECKING:
     from broker_sched_webhook.sender import Sender
@@ -16,12 +16,12 @@ log = logging.getLogger("broker_sched.webhook")
 
 
 class Webhook:
-    """Takes any of its settings, in lower case and without the prefix."""
+    """The webhook plugin. Its keyword arguments are settings, in lower case with no prefix."""
 
     def __init__(self, **settings: Any) -> None:
-        self._settings = load(settings)
+        self._settings = load_settings(settings)
         self._sender: Sender | None = None
-        self._starting = threading.Lock()
+        self._sender_lock = threading.Lock()
 
     @hookimpl
     def on_dead_letter(self, event: JobEvent) -> None:
@@ -45,9 +45,9 @@ class Webhook:
     def _send(self, alert: alerts.Alert) -> None:
         if self._settings.url is None:
             return
-        with self._starting:
+        with self._sender_lock:
             if self._sender is None:
-                # Late, since every submitter loads this plugin and needs no httpx.
+                # Imported late, since every submitter loads this plugin and needs no httpx.
                 from broker_sched_webhook.sender import Sender
 
                 self._sender = Sender(self._settings)

@@ -14,7 +14,7 @@ from broker_sched_webhook.settings import Settings
 log = logging.getLogger("broker_sched.webhook")
 
 _THREAD = "broker-sched-webhook"
-_LAST_POSTS = 5
+_FLUSH_TIMEOUT = 5
 _LONGEST_PAUSE = 300
 
 # httpx logs each URL whole, and httpcore the headers of each answer.
@@ -26,7 +26,7 @@ class Sender:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._backlog: collections.deque[Alert] = collections.deque()
-        """Its first is being posted. While it has any, a thread is at work."""
+        """The first alert is the one being posted. A thread runs as long as there is any."""
         self._changed = threading.Condition()
         self._dropped = 0
         self._warned_at = -float("inf")
@@ -44,7 +44,7 @@ class Sender:
 
     def flush(self) -> None:
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._backlog, _LAST_POSTS):
+            if not self._changed.wait_for(lambda: not self._backlog, _FLUSH_TIMEOUT):
                 log.warning("stopping with alerts not posted: %d", len(self._backlog))
 
     def _drop(self) -> None:
@@ -70,24 +70,24 @@ class Sender:
             pause = 2**attempt
             try:
                 answer = self._post(alert)
-            except Exception as error:  # The thread must live. The message may quote the URL.
-                trouble = type(error).__name__
+            except Exception as error:  # No error may end the thread.
+                problem = type(error).__name__  # Not its message, which may quote the URL.
             else:
                 if answer.is_success:
                     return
-                trouble = f"the receiver answered {answer.status_code}"
+                problem = f"the receiver answered {answer.status_code}"
                 if answer.status_code < 500 and answer.status_code not in (408, 429):
                     break
                 if (asked := answer.headers.get("retry-after", "")[:9]).isdecimal():
                     pause = int(asked)
             if attempt < retries:
                 pause = min(pause, _LONGEST_PAUSE)
-                log.warning("the alert on %s is retried in %d s: %s", alert.subject, pause, trouble)
+                log.warning("the alert on %s is retried in %d s: %s", alert.subject, pause, problem)
                 time.sleep(pause)
-        log.error("gave up the alert on %s: %s", alert.subject, trouble)
+        log.error("gave up the alert on %s: %s", alert.subject, problem)
 
     def _post(self, alert: Alert) -> httpx.Response:
-        """The answer's body is never read."""
+        """Posts an alert once, without reading the body of the answer."""
         with httpx.stream(
             "POST",
             str(self._settings.url),

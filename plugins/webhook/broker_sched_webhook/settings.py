@@ -13,7 +13,7 @@ PREFIX = "BROKER_SCHED_WEBHOOK_"
 _SHORTEST_KEY = 24
 
 
-def _keys(secrets: object) -> list[bytes]:
+def _decode_keys(secrets: object) -> list[bytes]:
     words = [word.removeprefix("whsec_") for word in str(secrets or "").replace(",", " ").split()]
     try:
         keys = [base64.b64decode(word + "=" * (-len(word) % 4), validate=True) for word in words]
@@ -34,15 +34,16 @@ class Settings(BaseSettings):
     )
 
     url: AnyHttpUrl | None = Field(None, repr=False)
-    secret: Annotated[list[bytes], NoDecode, BeforeValidator(_keys)] = Field([], repr=False)
+    secret: Annotated[list[bytes], NoDecode, BeforeValidator(_decode_keys)] = Field([], repr=False)
     timeout: float = Field(10, gt=0, le=600)
     max_retries: int = Field(6, ge=0, le=1000)
     backlog: int = Field(1000, ge=1, le=1_000_000)
 
 
-def load(given: dict[str, Any]) -> Settings:
-    """An error never quotes a value: a webhook's URL is often a secret too."""
-    for name in given.keys() - Settings.model_fields.keys():
+def load_settings(given: dict[str, Any]) -> Settings:
+    """Reads the settings. An error never quotes a value: a webhook's URL is often a secret."""
+    if unknown := given.keys() - Settings.model_fields.keys():
+        name = min(unknown)
         raise ConfigError(f"unknown setting {name!r}: there are {', '.join(Settings.model_fields)}")
     try:
         settings = Settings(**given)
