@@ -1,1 +1,4 @@
-"""The fault suite: real processes under a mixed load, harmed on purpose, against a ledger."""
+"""The fault suite: it injects faults into real processes under load, and checks what ran.
+
+The tasks write each execution to a ledger, a file that the scheduler knows nothing of.
+"""

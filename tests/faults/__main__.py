@@ -26,20 +26,20 @@ def _three_nodes(stack, folder):
     return stack.enter_context(cluster(folder, RABBITMQ)), stack.enter_context(Postgres())
 
 
-_STAGES = {"node": _one_node, "cluster": _three_nodes}
+_SETUPS = {"node": _one_node, "cluster": _three_nodes}
 
 
 @click.command()
 @click.option("--jobs", default=100_000)
 @click.option("--faults", default=54)
 @click.option("--seed", default=1)
-@click.option("--only", type=click.Choice(list(_STAGES)), help="Run one half alone.")
+@click.option("--only", type=click.Choice(list(_SETUPS)), help="Run one half alone.")
 def main(jobs, faults, seed, only):
-    for name in [only] if only else _STAGES:
+    for name in [only] if only else _SETUPS:
         folder = Path(tempfile.mkdtemp(prefix="broker-sched-faults-"))
         print(f"\n== {name}, seed {seed}; the logs are in {folder} until it passes", flush=True)
         with contextlib.ExitStack() as stack:
-            nodes, postgres = _STAGES[name](stack, folder)
+            nodes, postgres = _SETUPS[name](stack, folder)
             deployment = Deployment(stack.enter_context(Lab(nodes[0].url, folder)), nodes, postgres)
             chosen = injectors.shuffled(deployment, Random(seed), faults // 2)
             verdict = scenario.run(deployment, chosen, jobs=jobs // 2, seed=seed)

@@ -1,4 +1,4 @@
-"""Holds the store against the ledger, after a run."""
+"""Compares the store with the ledger, after a run."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.faults.load import PARENTS
 
-# A job notes its start a moment after its slot began.
+# A job writes its start to the ledger a moment after it got its permit.
 _LEDGER_DELAY = 0.05
 
 
@@ -27,50 +27,61 @@ class Verdict:
     breaches: dict = field(default_factory=lambda: defaultdict(list))
 
     def breach(self, what, examples):
+        """Records a broken guarantee, unless there are no examples of it."""
         if examples := list(examples):
             self.breaches[what] += examples
 
 
 def read_ledger(path):
+    """Returns the executions in order. Each has a line for its start, and one if it ended."""
     executions = {}
-    for key, *which, at in map(json.loads, path.read_text().splitlines()):
-        if (key, which[0]) in executions:
-            executions[key, which[0]].end = at
+    for line in path.read_text().splitlines():
+        key, job, task, attempt, label, at = json.loads(line)
+        if (key, job) in executions:
+            executions[key, job].end = at
         else:
-            executions[key, which[0]] = Execution(*which, at)
+            executions[key, job] = Execution(job, task, attempt, label, start=at)
     return sorted(executions.values(), key=lambda execution: execution.start)
 
 
 def check(load, executions, rows, runs, windows):
-    """`rows` and `runs` are the store's jobs and run states by id. A window is a fault's span."""
-    verdict, by_job = Verdict(), defaultdict(list)
+    """Checks every guarantee, and returns a verdict.
+
+    `rows` and `runs` are the store's jobs and run states by id. A window is a fault's time span.
+    """
+    verdict = Verdict()
+    by_job = defaultdict(list)
     for execution in executions:
         by_job[execution.job].append(execution)
     verdict.figures.update(
-        {"confirmed jobs": len(load.jobs), "confirmed runs": len(load.runs)}
-        | {"unconfirmed submits": len(load.unconfirmed), "executions": len(executions)}
+        {
+            "confirmed jobs": len(load.jobs),
+            "confirmed runs": len(load.runs),
+            "unconfirmed submits": len(load.unconfirmed),
+            "executions": len(executions),
+        }
     )
 
     def is_near_a_fault(start, end):
         return any(start <= until and since <= end for since, until in windows)
 
-    _jobs(verdict, load, by_job, rows)
-    _runs(verdict, load, executions, runs)
-    _ticks(verdict, load, executions, rows)
-    doubled = _duplicates(verdict, by_job, is_near_a_fault)
-    _limits(verdict, executions, doubled, is_near_a_fault)
+    _check_jobs(verdict, load, by_job, rows)
+    _check_runs(verdict, load, executions, runs)
+    _check_ticks(verdict, load, executions, rows)
+    duplicated = _check_duplicates(verdict, by_job, is_near_a_fault)
+    _check_limits(verdict, executions, duplicated, is_near_a_fault)
     return verdict
 
 
-def _jobs(verdict, load, by_job, rows):
+def _check_jobs(verdict, load, by_job, rows):
     for job_id, (job, submitted) in load.jobs.items():
         row, ran = rows.get(job_id), by_job.get(job_id)
         if not (row and ran and row.state in ("succeeded", "failed")):
             verdict.breach("lost", [(job_id, job["task"], row and row.state)])
             continue
         failures = job["args"][0] if job["task"] == "flaky" else 0
-        right = ("failed", 3, None) if failures == 3 else ("succeeded", failures + 1, job_id)
-        if (row.state, row.attempt, json.loads(row.result or "null")) != right:
+        expected = ("failed", 3, None) if failures == 3 else ("succeeded", failures + 1, job_id)
+        if (row.state, row.attempt, json.loads(row.result or "null")) != expected:
             verdict.breach("wrong outcome", [(job_id, row.state, row.attempt, row.reason)])
         if ran[0].start < submitted + job.get("delay", 0):
             verdict.breach("started early", [job_id])
@@ -85,12 +96,13 @@ def _jobs(verdict, load, by_job, rows):
             verdict.breach("final in the store, but it never ended", [row.id])
 
 
-def _runs(verdict, load, executions, runs):
+def _check_runs(verdict, load, executions, runs):
     verdict.breach("run not succeeded", (run for run in load.runs if runs.get(run) != "succeeded"))
     starts, ends = {}, defaultdict(lambda: math.inf)
     for execution in executions:
         if execution.task == "step":
-            starts.setdefault(step := tuple(execution.label), execution.start)
+            step = tuple(execution.label)  # The run and the step's name.
+            starts.setdefault(step, execution.start)
             ends[step] = min(ends[step], execution.end)
     for (run, name), start in starts.items():
         if any(ends[run, parent] > start for parent in PARENTS[name]):
@@ -102,38 +114,46 @@ def _runs(verdict, load, executions, runs):
     verdict.breach("step never ran", (step for step in steps if step not in starts))
 
 
-def _ticks(verdict, load, executions, rows):
-    ran = Counter(tick for tick, _ in {(e.label, e.job) for e in executions if e.task == "tick"})
+def _check_ticks(verdict, load, executions, rows):
+    # A set, because a job that ran twice is still one job.
+    tick_jobs = {(each.label, each.job) for each in executions if each.task == "tick"}
+    ran = Counter(tick for tick, _ in tick_jobs)
     stored = Counter(row.tick for row in rows.values() if row.task == "tick")
     due = {*range(math.ceil(load.began), int(load.ended) - 1), *stored}
     verdict.figures["ticks"] = len(due)
-    counts = ((tick, f"stored {stored[tick]}, ran {ran[tick]}") for tick in due)
-    verdict.breach("tick without exactly one job", (c for c in counts if c[1] != "stored 1, ran 1"))
+    for tick in due:
+        if stored[tick] != 1 or ran[tick] != 1:
+            example = (tick, f"stored {stored[tick]}, ran {ran[tick]}")
+            verdict.breach("tick without exactly one job", [example])
 
 
-def _duplicates(verdict, by_job, is_near_a_fault):
-    doubled = set()
+def _check_duplicates(verdict, by_job, is_near_a_fault):
+    """Returns the ids of the jobs that ran an attempt more than once."""
+    duplicated = set()
     for job, ran in by_job.items():
         extra = len(ran) - len({execution.attempt for execution in ran})
         verdict.figures["duplicate executions"] += extra
         if extra:
-            doubled.add(job)
+            duplicated.add(job)
             if not is_near_a_fault(ran[0].start, ran[-1].start):
                 verdict.breach("duplicate with no fault", [job])
-    return doubled
+    return duplicated
 
 
-def _limits(verdict, executions, doubled, is_near_a_fault):
-    def judge(task, most, until):
-        holders = []
+def _check_limits(verdict, executions, duplicated, is_near_a_fault):
+    def check_limit(task, permits, held_until):
+        holders = []  # The newest comes first.
         for execution in (each for each in executions if each.task == task):
-            holders = [execution, *(each for each in holders if until(each) > execution.start)]
-            if len(holders) > most:
+            still_holding = [each for each in holders if held_until(each) > execution.start]
+            holders = [execution, *still_holding]
+            if len(holders) > permits:
                 verdict.figures["overshot limits"] += 1
                 is_near = is_near_a_fault(holders[-1].start, execution.start)
-                if not is_near and not any(each.job in doubled for each in holders):
+                if not is_near and not any(each.job in duplicated for each in holders):
                     verdict.breach("limit overshot with no fault", [execution.job])
 
     verdict.figures["overshot limits"] = 0
-    judge("two.at.once", 2, lambda each: each.end if each.end < math.inf else each.start)
-    judge("twenty.a.second", 20, lambda each: each.start + 1 - _LEDGER_DELAY)
+    check_limit(
+        "two.at.once", 2, held_until=lambda each: each.end if each.end < math.inf else each.start
+    )
+    check_limit("twenty.a.second", 20, held_until=lambda each: each.start + 1 - _LEDGER_DELAY)

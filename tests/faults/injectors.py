@@ -1,4 +1,4 @@
-"""The faults. Each does its harm, lets it last a while, and undoes it."""
+"""One function for each fault. It injects the fault, lets it last a while, and undoes it."""
 
 import contextlib
 import os
@@ -7,11 +7,11 @@ import signal
 import time
 
 # The longest outlasts the heartbeat, the outbox's leases and the database's idle limit.
-_SECONDS = (0.5, 2, 4, 12)
+_DURATIONS = (0.5, 2, 4, 12)
 
 
 def kill_worker(deployment, random):
-    """Its process alone, or with its supervisor."""
+    """Kills a worker process, or its supervisor and so both."""
     worker = random.choice(deployment.workers)
     with contextlib.suppress(ProcessLookupError):
         os.kill(random.choice([worker.popen.pid, *worker.descendants()[:1]]), signal.SIGKILL)
@@ -23,25 +23,27 @@ def kill_server(deployment, random):
 
 def freeze_worker(deployment, random):
     with random.choice(deployment.workers).frozen():
-        time.sleep(random.choice(_SECONDS))
+        time.sleep(random.choice(_DURATIONS))
 
 
 def freeze_server(deployment, random):
     with random.choice(deployment.servers).frozen():
-        time.sleep(random.choice(_SECONDS))
+        time.sleep(random.choice(_DURATIONS))
 
 
 def kill_broker(deployment, random):
-    """The only node, or one of three."""
-    (node := random.choice(deployment.nodes)).kill()
-    if deployment.nodes[1:]:
+    """Kills and restarts the only node, or one of three."""
+    node = random.choice(deployment.nodes)
+    node.kill()
+    if len(deployment.nodes) > 1:
         deployment.until_recovered()  # The work must go on without it.
     node.start()
 
 
 def memory_alarm(deployment, random):
-    (node := random.choice(deployment.nodes)).rabbitmqctl("set_vm_memory_high_watermark", "0.00001")
-    time.sleep(random.choice(_SECONDS))
+    node = random.choice(deployment.nodes)
+    node.rabbitmqctl("set_vm_memory_high_watermark", "0.00001")
+    time.sleep(random.choice(_DURATIONS))
     node.rabbitmqctl("set_vm_memory_high_watermark", "0.6")
 
 
@@ -50,25 +52,26 @@ def cut_connections(deployment, random):
 
 
 def freeze_connections(deployment, random):
-    (proxy := random.choice(deployment.proxies)).freeze()
-    time.sleep(max(_SECONDS))
+    proxy = random.choice(deployment.proxies)
+    proxy.freeze()
+    time.sleep(max(_DURATIONS))
     proxy.cut(only_frozen=True)
 
 
 def restart_postgres(deployment, random):
     deployment.postgres.stop()
-    time.sleep(random.choice(_SECONDS))
+    time.sleep(random.choice(_DURATIONS))
     deployment.postgres.start()
 
 
 def fill_disk(deployment, random):
-    """With no disk of its own, a limit on the size of its files makes the server's writes fail."""
-    with (
-        _full(deployment.disk)
-        if deployment.disk
-        else _unable_to_write(deployment.servers[0].popen.pid)
-    ):
-        time.sleep(random.choice(_SECONDS[2:]))
+    """Fills the server's disk. If it has none of its own, a file size limit fails its writes."""
+    if deployment.disk:
+        fault = _full(deployment.disk)
+    else:
+        fault = _unable_to_write(deployment.servers[0].popen.pid)
+    with fault:
+        time.sleep(random.choice(_DURATIONS[2:]))
 
 
 @contextlib.contextmanager
@@ -88,9 +91,14 @@ def _unable_to_write(pid):
 
 
 def shuffled(deployment, random, count):
-    """Every kind comes once before any comes again."""
-    kinds = [kill_worker, kill_server, freeze_worker, freeze_server, kill_broker, memory_alarm]
-    kinds += [
+    """Returns `count` faults in random order. Every kind comes once before any comes again."""
+    kinds = [
+        kill_worker,
+        kill_server,
+        freeze_worker,
+        freeze_server,
+        kill_broker,
+        memory_alarm,
         cut_connections,
         freeze_connections,
         restart_postgres if deployment.postgres else fill_disk,

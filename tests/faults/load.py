@@ -26,7 +26,9 @@ class Load:
         """By id: the job, and the time before its submit."""
         self.runs = []
         self.unconfirmed = set()
-        self._lab, self._random, self._rate = lab, Random(seed), rate
+        self._lab = lab
+        self._random = Random(seed)
+        self._rate = rate
         self._stop = threading.Event()
 
     @contextlib.contextmanager
@@ -35,7 +37,10 @@ class Load:
         self._lab.client.request("schedules.put", {"name": "tick", "job": {"task": "tick"}} | ticks)
         self.began = time.time()
         with ThreadPoolExecutor(2) as pool:
-            submitters = [pool.submit(f, self._lab.new_client()) for f in (self._jobs, self._runs)]
+            submitters = [
+                pool.submit(f, self._lab.new_client())
+                for f in (self._submit_jobs, self._submit_runs)
+            ]
             try:
                 yield self
             finally:
@@ -51,22 +56,24 @@ class Load:
         latest = self._lab.client.request("schedules.get", {"name": "tick"})["last_tick"]
         return datetime.fromisoformat(latest).timestamp() if latest else 0
 
-    def _jobs(self, client):
+    def _submit_jobs(self, client):
         numbers = itertools.count()
         while not self._stop.wait(1 / _BATCHES_A_SECOND):
-            batch = [self._job(next(numbers)) for _ in range(self._rate // _BATCHES_A_SECOND)]
-            before, unsure = time.time(), set()
+            batch = [
+                self._random_job(next(numbers)) for _ in range(self._rate // _BATCHES_A_SECOND)
+            ]
+            before, unconfirmed = time.time(), set()
             try:
                 client.submit_many(batch)
             except BrokerSchedError as error:
                 is_known = isinstance(error, SubmitUnconfirmed)
-                unsure = set(error.ids if is_known else [job["id"] for job in batch])
-            self.unconfirmed |= unsure
-            self.jobs |= {job["id"]: (job, before) for job in batch if job["id"] not in unsure}
+                unconfirmed = set(error.ids if is_known else [job["id"] for job in batch])
+            self.unconfirmed |= unconfirmed
+            self.jobs |= {job["id"]: (job, before) for job in batch if job["id"] not in unconfirmed}
 
-    def _job(self, number):
+    def _random_job(self, number):
         random = self._random
-        shapes = [
+        weighted = [
             (50, {"task": "plain", "args": [random.choice([0, 0, 0.02])]}),
             (20, {"task": "plain.async", "args": [random.choice([0, 0, 0.2])]}),
             (10, {"task": "flaky", "args": [random.randint(1, 3)]}),
@@ -74,11 +81,13 @@ class Load:
             (3, {"task": "two.at.once", "args": [0.02]}),
             (3, {"task": "twenty.a.second"}),
         ]
-        (_, job), *_ = random.choices(shapes, [weight for weight, _ in shapes])
+        weights, jobs = zip(*weighted, strict=True)
+        job = random.choices(jobs, weights)[0]
         return job | {"id": f"job-{number}", "priority": random.randint(1, 10)}
 
-    def _runs(self, client):
-        for run in map("run-{}".format, itertools.count()):
+    def _submit_runs(self, client):
+        for number in itertools.count():
+            run = f"run-{number}"
             if self._stop.wait(0.5):
                 return
             steps = {name: {"after": PARENTS.get(name)} for name in ("first", "side")}

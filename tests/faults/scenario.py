@@ -17,19 +17,26 @@ _JOBS = """SELECT id, task, state, attempt, reason, result, tick,
     step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
 
 
-def run(deployment, harms, *, jobs, seed=1, rate=200, stall_timeout=90):
-    """The load lasts until the faults are over and at least `jobs` are confirmed."""
-    lab, random, windows, resent = deployment.lab, Random(seed), [], 0
+def run(deployment, faults, *, jobs, seed=1, rate=200, stall_timeout=90):
+    """Injects the faults one by one under load, and returns the checker's verdict.
+
+    The load lasts until the faults are over and at least `jobs` are confirmed.
+    """
+    lab = deployment.lab
+    random = Random(seed)
+    windows = []  # From the start of each fault to the recovery.
+    resent = 0
     deployment.until_recovered()
     with Load(lab, seed, rate).running() as load:
-        for harm in harms:
+        for inject in faults:
             time.sleep(random.uniform(2, 5))  # Also lets a node write down its new queues.
             began = time.time()
-            harm(deployment, random)
+            inject(deployment, random)
             deployment.until_recovered()
             windows.append((began, time.time()))
             print(
-                f"{harm.__name__}: {time.time() - began:.1f} s; {len(load.jobs):,} jobs", flush=True
+                f"{inject.__name__}: {time.time() - began:.1f} s; {len(load.jobs):,} jobs",
+                flush=True,
             )
         until(lambda: len(load.jobs) >= jobs, 60 + 5 * jobs / rate)
     engine = sa.create_engine(
@@ -51,7 +58,7 @@ def run(deployment, harms, *, jobs, seed=1, rate=200, stall_timeout=90):
     verdict = checker.check(load, executions, rows, runs, windows)
     verdict.breach("unfinished rows in the store", [left] if left else [])
     verdict.breach("a process crashed", deployment.crashes())
-    verdict.breach("stuck in a queue", _held(lab).items())
+    verdict.breach("stuck in a queue", _queue_depths(lab).items())
     verdict.figures["unconfirmed jobs resent"] = resent
     verdict.figures["faults"] = len(windows)
     verdict.figures["seconds"] = round(load.ended - load.began)
@@ -60,20 +67,20 @@ def run(deployment, harms, *, jobs, seed=1, rate=200, stall_timeout=90):
 
 
 def _until_finished(deployment, store, stall_timeout):
-    """Returns how many rows were left when it gave up for lack of progress."""
+    """Waits while the work makes progress, and returns how many unfinished rows are left."""
     least, deadline = float("inf"), 0
     while True:
-        deployment.revive()
+        deployment.restart_dead()
         left = store.scalar(sa.text(_UNFINISHED))
-        if (total := left + sum(_held(deployment.lab).values())) < least:
+        if (total := left + sum(_queue_depths(deployment.lab).values())) < least:
             least, deadline = total, time.time() + stall_timeout
         if not total or time.time() > deadline:
             return left
         time.sleep(0.5)
 
 
-def _held(lab):
-    """Asked of the first node, once the faults are over."""
+def _queue_depths(lab):
+    """Returns the depth of each queue that is not empty. It needs the first node to be up."""
     names = lab.names
     queues = [names.queue("default"), names.tracker, names.dead, names.aside]
     queues += map(names.retry, range(LADDER_LEVELS))
