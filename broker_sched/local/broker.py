@@ -87,7 +87,7 @@ class LocalBroker:
             raise
 
     def stop(self) -> None:
-        """Lets the node flush its queues initial."""
+        """Stops the node gracefully, so that it writes its queues to disk."""
         try:
             if self._launcher is not None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
