@@ -32,7 +32,7 @@ def until(condition, seconds=600, pause=0.05):
 
 
 def peak_megabytes(pid):
-    """The kernel's high-water mark where there is one, else the size now."""
+    """Returns a process's peak memory, or its present size where the kernel keeps no peak."""
     with contextlib.suppress(OSError):
         return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
     return psutil.Process(pid).memory_info().rss / 1e6
@@ -43,7 +43,7 @@ def open_channel(url):
         return pika.BlockingConnection(pika.URLParameters(url)).channel()
 
 
-class Rig(contextlib.ExitStack):
+class Harness(contextlib.ExitStack):
     def __init__(self, url, jobs, **settings):
         super().__init__()
         self.url = url
@@ -51,7 +51,7 @@ class Rig(contextlib.ExitStack):
         self.namespace = name = new_namespace("bench")
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.callback(remove_namespace, url, name, ["default"])
-        self.callback(_delete, url, name, [name, f"{name}.DQ", f"{name}.XQ"])
+        self.callback(_delete_peer_queues, url, name, [name, f"{name}.DQ", f"{name}.XQ"])
         database = settings.setdefault("database_url", f"sqlite:///{self.folder}/jobs.db")
         self.engine = sa.create_engine(database.replace("postgresql:", "postgresql+psycopg:"))
         self.callback(self.engine.dispose)
@@ -74,8 +74,8 @@ class Rig(contextlib.ExitStack):
         self.callback(kill_group, process)
         return process
 
-    def play(self, contender, action, task):
-        """When the action began and ended."""
+    def run_client(self, contender, action, task):
+        """Runs a contender's client in a new process. Returns when the action began and ended."""
         command = [sys.executable, "-m", "benchmarks.contenders", contender, action, task]
         return json.loads(subprocess.check_output(command, cwd=ROOT, env=self.env))
 
@@ -83,8 +83,8 @@ class Rig(contextlib.ExitStack):
         return self.start("benchmarks.contenders", contender, "work", task)
 
     def idle_worker(self, contender="ours", task="noop"):
-        """Returns once it has run a job."""
-        self.play(contender, "sample", "ready")
+        """Starts a worker, and returns once it has run a job."""
+        self.run_client(contender, "sample", "ready")
         process = self.worker(contender, task)
         until((self.folder / "ready").exists, 60)
         return process
@@ -99,7 +99,7 @@ class Rig(contextlib.ExitStack):
         return re.findall(r"the API are at (\S+)", (self.folder / "log").read_text())[-1]
 
     def submit(self, task, state="queued", **fields):
-        """Returns once the tracker has recorded all of them."""
+        """Submits the jobs, and returns once the tracker has recorded all of them."""
         for start in range(0, self.jobs, 50_000):
             self.client.submit_many([{"task": task, **fields}] * min(50_000, self.jobs - start))
         until(lambda: self.count(state) == self.jobs, pause=0.2)
@@ -111,8 +111,8 @@ class Rig(contextlib.ExitStack):
         with self.engine.connect() as connection:
             return connection.scalar(sa.text(sql), values)
 
-    def all_recorded(self):
-        """When the last result was in the database. Call it after the last job has run."""
+    def until_recorded(self):
+        """Waits until every result is stored, and returns the time. Call it after the last job."""
         unfinished = "SELECT EXISTS (SELECT 1 FROM jobs WHERE state IN ('queued', 'running'))"
         until(
             lambda: not self.query(unfinished) and self.count("succeeded") >= self.jobs, pause=0.01
@@ -120,13 +120,13 @@ class Rig(contextlib.ExitStack):
         return time.time()
 
     def stopwatch(self):
-        """When the first and the last job ran, or else each job's latency."""
+        """Waits for the worker's report: when the first and last job ran, or each latency."""
         until((self.folder / "stopwatch").exists, pause=0.01)
         return json.loads((self.folder / "stopwatch").read_text())
 
 
-def _delete(url, exchange, queues):
-    """What the other contenders declare."""
+def _delete_peer_queues(url, exchange, queues):
+    """Deletes what the other contenders declare."""
     channel = open_channel(url)
     for queue in queues:
         channel.queue_delete(queue)

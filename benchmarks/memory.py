@@ -2,17 +2,17 @@
 
 import psutil
 
-from benchmarks.harness import Rig, peak_megabytes, until
+from benchmarks.harness import Harness, peak_megabytes, until
 
 
 def run(url):
     for jobs in (10_000, 1_000_000):
-        with Rig(url, jobs) as rig:
-            server = rig.server()
-            rig.submit("noop")
-            supervisor = rig.worker()
-            rig.stopwatch()
-            until(lambda rig=rig: rig.count("succeeded") == rig.jobs, pause=0.5)
+        with Harness(url, jobs) as harness:
+            server = harness.server()
+            harness.submit("noop")
+            supervisor = harness.worker()
+            harness.stopwatch()
+            until(lambda harness=harness: harness.count("succeeded") == harness.jobs, pause=0.5)
             (worker,) = psutil.Process(supervisor.pid).children()
             peaks = [peak_megabytes(process.pid) for process in (worker, supervisor, server)]
         print(

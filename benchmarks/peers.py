@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from benchmarks import races
-from benchmarks.harness import Rig
+from benchmarks.harness import Harness
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 MODULES = {
@@ -26,7 +26,7 @@ class Race(NamedTuple):
     title: str
     jobs: int
     measure: Callable
-    without: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
 
 RACES = {
@@ -56,20 +56,23 @@ medians = {}
 def run(race, url):
     figures = collections.defaultdict(lambda: collections.defaultdict(list))
     for _ in range(ROUNDS):
-        for name in [name for name in MODULES if name not in race.without]:
-            with Rig(url, race.jobs) as rig:
-                for unit, value in race.measure(rig, MODULES[name]).items():
+        for name in [name for name in MODULES if name not in race.left_out]:
+            with Harness(url, race.jobs) as harness:
+                for unit, value in race.measure(harness, MODULES[name]).items():
                     figures[unit][name].append(value)
     for unit, measured in figures.items():
-        middle = medians[race.title, unit] = {n: statistics.median(v) for n, v in measured.items()}
+        median_of = medians[race.title, unit] = {
+            n: statistics.median(v) for n, v in measured.items()
+        }
+        # More is better for a rate, and less for a time or a size.
         sign = 1 if unit == "jobs/s" else -1
-        best = max((name for name in middle if name in PEERS), key=lambda n: sign * middle[n])
+        best = max((name for name in median_of if name in PEERS), key=lambda n: sign * median_of[n])
         print(f"{race.title}, {race.jobs:,} jobs, in {unit}; median and range of {ROUNDS}")
         for name, values in measured.items():
             label = f"{name} {version(name.split()[-1])}"
             spread = f"({_short(min(values))} to {_short(max(values))})"
-            ratio = (middle[name] / middle[best]) ** sign
-            print(f"  {label:<20}{_short(middle[name]):>8}  {spread:<20}{ratio:.2f}x {best}")
+            ratio = (median_of[name] / median_of[best]) ** sign
+            print(f"  {label:<20}{_short(median_of[name]):>8}  {spread:<20}{ratio:.2f}x {best}")
 
 
 def _short(value):

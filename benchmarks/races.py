@@ -1,4 +1,4 @@
-"""One measurement of one contender. Each returns its figures by name."""
+"""The races. Each function measures one contender once, and returns its figures by unit."""
 
 import re
 import shutil
@@ -17,89 +17,96 @@ OURS = "ours"
 _ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
-def drain(rig, contender, task="noop"):
-    _fill(rig, contender, task)
-    family = psutil.Process(rig.worker(contender, task).pid)
-    began, ended = rig.stopwatch()
-    ended = rig.all_recorded() if contender == OURS else ended
-    processes = [family, *family.children(recursive=True)]
+def drain(harness, contender, task="noop"):
+    _fill(harness, contender, task)
+    main_process = psutil.Process(harness.worker(contender, task).pid)
+    began, ended = harness.stopwatch()
+    if contender == OURS:
+        ended = harness.until_recorded()
+    processes = [main_process, *main_process.children(recursive=True)]
     return {
-        "jobs/s": rig.jobs / (ended - began),
+        "jobs/s": harness.jobs / (ended - began),
         "MB": max(peak_megabytes(process.pid) for process in processes),
     }
 
 
-def naps(rig, contender):
-    _fill(rig, contender, "nap")
-    rig.worker(contender, "nap")
-    began, ended = rig.stopwatch()
+def naps(harness, contender):
+    _fill(harness, contender, "nap")
+    harness.worker(contender, "nap")
+    began, ended = harness.stopwatch()
     return {"ms": (ended - began) * 1000}
 
 
-def publish_to_finish(rig, contender):
+def publish_to_finish(harness, contender):
     task = "noop_async" if contender == "with_taskiq" else "noop"
-    _serve(rig, contender)
-    rig.idle_worker(contender, task)
-    began, _ = rig.play(contender, "bulk", task)
-    _, ended = rig.stopwatch()
-    return {"jobs/s": rig.jobs / ((rig.all_recorded() if contender == OURS else ended) - began)}
+    _start_server_if_ours(harness, contender)
+    harness.idle_worker(contender, task)
+    began, _ = harness.run_client(contender, "bulk", task)
+    _, ended = harness.stopwatch()
+    if contender == OURS:
+        ended = harness.until_recorded()
+    return {"jobs/s": harness.jobs / (ended - began)}
 
 
-def submit(rig, contender, how):
-    _serve(rig, contender)
-    began, ended = rig.play(contender, how, "noop")
-    return {"jobs/s": rig.jobs / (ended - began)}
+def submit(harness, contender, how):
+    _start_server_if_ours(harness, contender)
+    began, ended = harness.run_client(contender, how, "noop")
+    return {"jobs/s": harness.jobs / (ended - began)}
 
 
-def latency(rig, contender):
-    _serve(rig, contender)
-    rig.idle_worker(contender, "stamp")
-    rig.play(contender, "idle", "stamp")
-    cuts = statistics.quantiles(rig.stopwatch(), n=100)
-    return {"ms at p50": cuts[49] * 1000, "ms at p99": cuts[98] * 1000}
+def latency(harness, contender):
+    _start_server_if_ours(harness, contender)
+    harness.idle_worker(contender, "stamp")
+    harness.run_client(contender, "idle", "stamp")
+    percentiles = statistics.quantiles(harness.stopwatch(), n=100)
+    return {"ms at p50": percentiles[49] * 1000, "ms at p99": percentiles[98] * 1000}
 
 
-def fan_out(rig, contender):
-    _serve(rig, contender)
+def fan_out(harness, contender):
+    _start_server_if_ours(harness, contender)
     if contender != OURS:
-        rig.env["BENCH_REDIS"] = _redis(rig)
-    rig.idle_worker(contender)
-    began, ended = rig.play(contender, "fan_out", "nothing")
+        harness.env["BENCH_REDIS"] = _redis(harness)
+    harness.idle_worker(contender)
+    began, ended = harness.run_client(contender, "fan_out", "nothing")
     return {"ms": (ended - began) * 1000}
 
 
-def _serve(rig, contender):
+def _start_server_if_ours(harness, contender):
     if contender == OURS:
-        rig.server()
+        harness.server()
 
 
-def _fill(rig, contender, task):
-    """A peer submits one job, which is copied with new ids: far quicker than its own submit."""
+def _fill(harness, contender, task):
+    """Fills the contender's queue.
+
+    A peer submits one job, which is copied with new ids: that is far quicker than its own submit.
+    """
     if contender == OURS:
-        rig.server()
-        rig.submit(task)
+        harness.server()
+        harness.submit(task)
         return
-    rig.play(contender, "sample", task)
-    queue, channel = rig.namespace, open_channel(rig.url)
+    harness.run_client(contender, "sample", task)
+    queue = harness.namespace
+    channel = open_channel(harness.url)
     _, properties, body = channel.basic_get(queue, auto_ack=True)
     headers = properties.headers or {}
-    for _ in range(rig.jobs):
+    for _ in range(harness.jobs):
         new = str(uuid.uuid4())
         properties.headers = {
             name: _ID.sub(new, value) if isinstance(value, str) else value
             for name, value in headers.items()
         } or None
         channel.basic_publish("", queue, _ID.sub(new, body.decode()), properties)
-    until(lambda: channel.queue_declare(queue, passive=True).method.message_count == rig.jobs)
+    until(lambda: channel.queue_declare(queue, passive=True).method.message_count == harness.jobs)
     channel.connection.close()
 
 
-def _redis(rig):
+def _redis(harness):
     if not shutil.which("redis-server"):
         sys.exit("Celery's chord needs redis-server on PATH")
     port = str(free_port())
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    process = rig.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    rig.callback(process.terminate)
+    process = harness.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    harness.callback(process.terminate)
     next(line for line in process.stdout if "Ready to accept" in line)
     return f"redis://127.0.0.1:{port}"

@@ -1,4 +1,4 @@
-"""Work that waits, each at its size and at a tenth, to show how it grows."""
+"""Timed jobs, schedules and workflows, each at two sizes to show how its cost grows."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from benchmarks.harness import Rig, open_channel, peak_megabytes, until
+from benchmarks.harness import Harness, open_channel, peak_megabytes, until
 from broker_sched import InvalidJob
 from broker_sched.model.workflow import MOST_STEPS
 
@@ -14,23 +14,23 @@ PROBES = 500
 ROUNDS = 3
 
 
-def _work(rig):
-    rig.worker()
-    rig.client.submit("nothing").result(60)
+def _start_worker(harness):
+    harness.worker()
+    harness.client.submit("nothing").result(60)
 
 
 def timed(url):
     for jobs in (100_000, 1_000_000):
-        with Rig(url, jobs) as rig:
-            server = psutil.Process(rig.server().pid)
-            rig.submit("nothing", "scheduled", delay=86_400)
-            _work(rig)
+        with Harness(url, jobs) as harness:
+            server = psutil.Process(harness.server().pid)
+            harness.submit("nothing", "scheduled", delay=86_400)
+            _start_worker(harness)
             busy = sum(server.cpu_times()[:2])
             time.sleep(5)
             idle_share = (sum(server.cpu_times()[:2]) - busy) / 5
             first = time.time() + 2
             times = [datetime.fromtimestamp(first + n * 0.0231, UTC) for n in range(PROBES)]
-            probes = rig.client.submit_many({"task": "nothing", "run_at": t} for t in times)
+            probes = harness.client.submit_many({"task": "nothing", "run_at": t} for t in times)
             time.sleep(times[-1].timestamp() + 1 - time.time())
             late = [
                 (s.started_at - s.run_at).total_seconds() * 1000
@@ -47,16 +47,16 @@ def timed(url):
 
 def cron(url):
     for count in (1_000, 10_000):
-        with Rig(url, count) as rig:
-            rig.server()
+        with Harness(url, count) as harness:
+            harness.server()
             tick = int(time.time()) + 6
             when = f"{datetime.fromtimestamp(tick, UTC):%S %M %H} * * *"
             schedules = [
                 {"name": f"s{n}", "cron": when, "job": {"task": "nothing"}} for n in range(count)
             ]
-            rig.client.request("schedules.sync", {"app": "bench", "schedules": schedules})
+            harness.client.request("schedules.sync", {"app": "bench", "schedules": schedules})
             assert time.time() < tick
-            channel, queue = open_channel(url), f"{rig.namespace}.queue.default"
+            channel, queue = open_channel(url), f"{harness.namespace}.queue.default"
             declare = channel.queue_declare
             until(lambda: declare(queue, passive=True).method.message_count == count, pause=0.02)  # noqa: B023
             print(f"{count:>9,} schedules due at once are published in {time.time() - tick:.2f} s")
@@ -64,13 +64,15 @@ def cron(url):
 
 
 def workflows(url):
-    with Rig(url, 0) as rig:
-        rig.server()
-        _work(rig)
+    with Harness(url, 0) as harness:
+        harness.server()
+        _start_worker(harness)
         for width in (1_000, 10_000):
             fan = {"task": "nothing", "for_each": list(range(width))}
             steps = {"fan": fan, "join": {"task": "nothing", "args": [{"$result": "fan"}]}}
-            rounds = [(_plain(rig, width), _run(rig, steps)) for _ in range(ROUNDS)]
+            rounds = [
+                (_time_plain_jobs(harness, width), _time_run(harness, steps)) for _ in range(ROUNDS)
+            ]
             plain, fanned = (
                 width / statistics.median(seconds) for seconds in zip(*rounds, strict=True)
             )
@@ -82,27 +84,27 @@ def workflows(url):
             steps = {
                 str(n): {"task": "nothing", "after": [str(n - 1)] * bool(n)} for n in range(length)
             }
-            seconds = statistics.median(_run(rig, steps) for _ in range(ROUNDS))
+            seconds = statistics.median(_time_run(harness, steps) for _ in range(ROUNDS))
             print(f"{length:>9,}-step chain: {seconds / length * 1000:.1f} ms a step", flush=True)
 
 
 def largest(url):
     for count in (MOST_STEPS // 10, MOST_STEPS, MOST_STEPS + 1):
-        with Rig(url, 0) as rig:
-            server = rig.server()
-            _work(rig)
+        with Harness(url, 0) as harness:
+            server = harness.server()
+            _start_worker(harness)
             steps = {
                 str(n): {"task": "nothing", "after": [str(n // 10)] * bool(n)} for n in range(count)
             }
             began = time.time()
             try:
-                rig.client.submit_run({"name": "tree", "steps": steps})
+                harness.client.submit_run({"name": "tree", "steps": steps})
             except InvalidJob:
                 print(f"{count:>9,} steps: refused in {time.time() - began:.1f} s")
                 continue
             stored = time.time() - began
-            until(lambda rig=rig: rig.query("SELECT finished_at FROM runs"), pause=0.1)
-            assert rig.query("SELECT state FROM runs") == "succeeded"
+            until(lambda harness=harness: harness.query("SELECT finished_at FROM runs"), pause=0.1)
+            assert harness.query("SELECT state FROM runs") == "succeeded"
             print(
                 f"{count:>9,} steps: stored in {stored:.1f} s, finished in "
                 f"{time.time() - began:.1f} s; server {peak_megabytes(server.pid):.0f} MB",
@@ -110,16 +112,18 @@ def largest(url):
             )
 
 
-def _plain(rig, count):
-    began, done = time.time(), rig.count("succeeded")
-    rig.client.submit_many([{"task": "nothing", "args": [n]} for n in range(count)])[-1].result(120)
-    until(lambda: rig.count("succeeded") == done + count, pause=0.01)
+def _time_plain_jobs(harness, count):
+    began, done = time.time(), harness.count("succeeded")
+    harness.client.submit_many([{"task": "nothing", "args": [n]} for n in range(count)])[-1].result(
+        120
+    )
+    until(lambda: harness.count("succeeded") == done + count, pause=0.01)
     return time.time() - began
 
 
-def _run(rig, steps):
+def _time_run(harness, steps):
     began = time.time()
-    run = rig.client.submit_run({"name": "bench", "steps": steps})
-    status = rig.client.request("runs.get", {"id": run.id, "wait": 60, "limit": 0}, timeout=90)
+    run = harness.client.submit_run({"name": "bench", "steps": steps})
+    status = harness.client.request("runs.get", {"id": run.id, "wait": 60, "limit": 0}, timeout=90)
     assert status["state"] == "succeeded"
     return time.time() - began

@@ -1,4 +1,4 @@
-"""Plays one contender in a process of its own, and prints what it measured as JSON."""
+"""Runs one contender in a process of its own, and prints what it measured as JSON."""
 
 import importlib
 import json
@@ -13,7 +13,7 @@ contender = importlib.import_module(f"benchmarks.contenders.{name}")
 
 if action == "work":
     os.execv(sys.executable, [sys.executable, "-m", *contender.worker(task).split()])
-contender.submit(task if action == "sample" else "nothing")  # It connects.
+contender.submit(task if action == "sample" else "nothing")  # The first submit connects.
 began = time.time()
 if action == "bulk":
     contender.submit_many(task, JOBS)

@@ -11,12 +11,12 @@ client = Client()
 
 @app.task(name="noop")
 def noop():
-    stopwatch.tick()
+    stopwatch.count_job()
 
 
 @app.task(name="noop_async")
 async def noop_async():
-    stopwatch.tick()
+    stopwatch.count_job()
 
 
 @app.task(name="nothing")

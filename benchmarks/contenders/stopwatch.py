@@ -1,4 +1,4 @@
-"""The whole of a job, the same for every contender. Start-up is not timed."""
+"""The bodies of the timed jobs, the same for every contender. Start-up is not timed."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ _count = itertools.count(1)
 _times = []
 
 
-def tick():
+def count_job():
     if (n := next(_count)) in (1, JOBS):
         _times.append(time.time())
         if n == JOBS:

@@ -28,7 +28,7 @@ def nothing(*args):
     pass
 
 
-_functions = {"noop": stopwatch.tick}
+_functions = {"noop": stopwatch.count_job}
 _functions |= {f.__name__: f for f in (nothing, stopwatch.stamp, stopwatch.ready)}
 _tasks = {name: app.task(function, name=name) for name, function in _functions.items()}
 

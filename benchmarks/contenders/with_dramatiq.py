@@ -15,10 +15,10 @@ dramatiq.set_broker(broker)
 
 
 async def noop_async():
-    stopwatch.tick()
+    stopwatch.count_job()
 
 
-_functions = {"noop": stopwatch.tick, "noop_async": noop_async, "nothing": lambda: None}
+_functions = {"noop": stopwatch.count_job, "noop_async": noop_async, "nothing": lambda: None}
 _functions |= {f.__name__: f for f in (stopwatch.nap, stopwatch.stamp, stopwatch.ready)}
 _actors = {
     name: dramatiq.actor(function, actor_name=name, queue_name=stopwatch.QUEUE)

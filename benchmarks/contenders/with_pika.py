@@ -10,7 +10,7 @@ from benchmarks.contenders import stopwatch
 from benchmarks.contenders.stopwatch import QUEUE
 from benchmarks.harness import open_channel
 
-_TASKS = {"noop": stopwatch.tick, "stamp": stopwatch.stamp, "ready": stopwatch.ready}
+_TASKS = {"noop": stopwatch.count_job, "stamp": stopwatch.stamp, "ready": stopwatch.ready}
 _PROPERTIES = pika.BasicProperties(delivery_mode=2, priority=4)
 
 

@@ -22,11 +22,11 @@ _runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 
 def noop():
-    stopwatch.tick()
+    stopwatch.count_job()
 
 
 async def noop_async():
-    stopwatch.tick()
+    stopwatch.count_job()
 
 
 async def nothing():
