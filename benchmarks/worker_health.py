@@ -1,4 +1,4 @@
-"""What a worker keeps after failures and reconnects, and how fast process answers a probe."""
+"""What a worker keeps after failures and reconnects, and how fast it answers a probe."""
 
 import re
 
@@ -25,7 +25,8 @@ def leak(url):
             for name, process in (("worker", worker), ("server", server)):
                 size = f"{process.memory_info().rss / 1e6:.1f} MB"
                 print(
-                    f"{title}: {name} {size}, {process.num_fds()} files, {process.num_threads()} threads"
+                    f"{title}: {name} {size}, {process.num_fds()} files, "
+                    f"{process.num_threads()} threads"
                 )
 
 
