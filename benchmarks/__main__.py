@@ -8,13 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import browse, chart, costs, memory, peers, waiting, worker_health
+from benchmarks import browse, chart, costs, memory, peers, release, waiting, worker_health
 from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
     **{name: functools.partial(peers.run, race) for name, race in peers.RACES.items()},
-    **{f.__name__: f for f in (costs.overhead, costs.confirm, costs.tracker)},
-    **{f.__name__: f for f in (costs.quorum, costs.tracing, costs.scaling)},
+    "overhead": costs.overhead,
+    "confirm": costs.confirm,
+    "tracker": costs.tracker,
+    "quorum": costs.quorum,
+    "tracing": costs.tracing,
+    "scaling": costs.scaling,
     "memory": memory.run,
     "leak": worker_health.leak,
     "probe": worker_health.probe,
@@ -24,6 +28,7 @@ BENCHMARKS = {
     "cron": waiting.cron,
     "workflows": waiting.workflows,
     "largest": waiting.largest,
+    "release": release.run,
 }
 
 

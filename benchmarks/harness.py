@@ -48,6 +48,8 @@ class Harness(contextlib.ExitStack):
         super().__init__()
         self.url = url
         self.jobs = jobs
+        self.root = ROOT
+        """The folder in which the processes start."""
         self.namespace = name = new_namespace("bench")
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.callback(remove_namespace, url, name, ["default"])
@@ -64,7 +66,7 @@ class Harness(contextlib.ExitStack):
         log = self.enter_context((self.folder / "log").open("a"))
         process = subprocess.Popen(
             [sys.executable, "-m", module, *args],
-            cwd=ROOT,
+            cwd=self.root,
             env=self.env,
             stdout=log,
             stderr=log,
@@ -77,7 +79,7 @@ class Harness(contextlib.ExitStack):
     def run_client(self, contender, action, task):
         """Runs a contender's client in a new process. Returns when the action began and ended."""
         command = [sys.executable, "-m", "benchmarks.contenders", contender, action, task]
-        return json.loads(subprocess.check_output(command, cwd=ROOT, env=self.env))
+        return json.loads(subprocess.check_output(command, cwd=self.root, env=self.env))
 
     def worker(self, contender="ours", task="noop"):
         return self.start("benchmarks.contenders", contender, "work", task)

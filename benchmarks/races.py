@@ -83,7 +83,9 @@ def _fill(harness, contender, task):
     """
     if contender == OURS:
         harness.server()
-        harness.submit(task)
+        harness.run_client(contender, "bulk", task)
+        # The client submits one more job, to connect.
+        until(lambda: harness.count("queued") == harness.jobs + 1, pause=0.2)
         return
     harness.run_client(contender, "sample", task)
     queue = harness.namespace
