@@ -53,9 +53,7 @@ class _Scheduler:
         await self._worker.drain(max(deadline - time.monotonic(), 0), asyncio.Event())
         if self._server is not None:
             with contextlib.suppress(TimeoutError, ConnectionLost):
-                await asyncio.wait_for(
-                    self._server.caught_up(), self._app._settings.request_timeout
-                )
+                await asyncio.wait_for(self._server.catch_up(), self._app._settings.request_timeout)
 
     async def _until_idle(self, worker: Worker) -> None:
         """Waits until the worker and the server are idle at the same time.
@@ -67,7 +65,7 @@ class _Scheduler:
             acks = worker.acks
             if self._server is not None:
                 with contextlib.suppress(ConnectionLost):
-                    await self._server.settle()
+                    await self._server.until_idle()
             if await worker.is_idle() and acks == worker.acks:
                 return
 

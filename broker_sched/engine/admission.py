@@ -1,108 +1,115 @@
-"""Takes in jobs that have a key, a time or limits. A job may come any number of times."""
+"""Takes in jobs that have a key, a time or limits.
 
-import math
+The server may hear of a job twice, from the broker's copy and from a worker that passes it on, and
+any message may be delivered again. It admits the job once.
+"""
+
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
-import sqlalchemy as sa
 
 from broker_sched.amqp.forwarding import pack_properties, unpack_properties
-from broker_sched.engine import cancel as cancelling
-from broker_sched.engine import release
-from broker_sched.engine.release import PendingJob
+from broker_sched.engine import notices, release
+from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
-from broker_sched.model.outcome import Error
-from broker_sched.model.states import Reason, State
-from broker_sched.protocol import notices
-from broker_sched.protocol.events import PHASE_DEAD_LETTER
-from broker_sched.store.schema import aliases, askers, jobs
-from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
-
-_ranks = sa.select(
-    *(jobs.c[n] for n in ("id", "generation", "attempt", "phase", "state", "is_open"))
-)
-_ranks = _ranks.where(among(jobs.c.id))
-_keyed = sa.select(jobs.c.task, jobs.c.key, jobs.c.id, jobs.c.properties).where(
-    among(jobs.c.key), jobs.c.key.is_not(None)
-)
-_aliases = Bulk(aliases, on_conflict=skip_existing)
-_askers = Bulk(askers, on_conflict=skip_existing)
-_aliases_of = sa.select(aliases.c.id).where(among(aliases.c.job_id))
-_waiting_askers = (
-    sa.select(askers.c.address, jobs.c.id, jobs.c.state, jobs.c.reason, jobs.c.error, jobs.c.result)
-    .join_from(askers, jobs, askers.c.job_id == jobs.c.id)
-    .where(among(askers.c.job_id), jobs.c.phase >= PHASE_DEAD_LETTER)
-)
+from broker_sched.model.outcome import CANCELLED, Error
+from broker_sched.model.rank import Rank
+from broker_sched.model.states import State
+from broker_sched.model.transitions import ADMIT, CANCEL, may_replace
+from broker_sched.protocol.events import Event
+from broker_sched.store.queries import jobs, keys
+from broker_sched.store.rows import PendingJob
+from broker_sched.store.sql import Row
 
 
-def admit(turn: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
-    connection = turn.connection
-    ranks = {row.id: _rank(row) for row in each(connection, _ranks, {a.id for a in arrivals})}
-    keys = {a.key for a in arrivals if a.key is not None}
-    firsts = {(r.task, r.key): (r.id, r.properties) for r in each(connection, _keyed, keys)}
-    fresh: dict[str, PendingJob] = {}
-    duplicates = []
+class _Duplicate(NamedTuple):
+    """A submit whose key is taken, by another job or by the same one with another `reply_to`."""
+
+    job: PendingJob
+    holder_id: str
+
+
+def admit(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
+    if not arrivals:
+        return
+    originals, duplicates = _sort_by_key(work, arrivals)
+    new = _not_admitted_before(work, originals)
+    cancelled = notices.cancelled_among(work, new)
+    apply(work, CANCEL, [job for job in new if job.id in cancelled], CANCELLED)
+    apply(work, ADMIT, [job for job in new if job.id not in cancelled])
+    _link_to_holders(work, duplicates)
+
+
+def answer_duplicates(work: UnitOfWork, ids: Sequence[str]) -> None:
+    """Answers those who submitted the key of one of these jobs again, if that job has ended."""
+    work.finished_ids += keys.aliases_of(work.connection, ids)
+    for row in keys.take_reply_addresses_if_ended(work.connection, ids):
+        event = Event(
+            id=row.id,
+            state=State(row.state),
+            queue="",
+            result=msgspec.Raw(row.result or b""),
+            reason=row.reason,
+            error=row.error and msgspec.json.decode(row.error, type=Error),
+        )
+        release.reply(work, event, row.address)
+
+
+def _sort_by_key(
+    work: UnitOfWork, arrivals: Sequence[PendingJob]
+) -> tuple[list[PendingJob], list[_Duplicate]]:
+    """The jobs that hold their key or have none, and the duplicates."""
+    stored = keys.holders(work.connection, {job.key for job in arrivals if job.key is not None})
+    holders = {(row.task, row.key): row for row in stored}
+    originals, duplicates = [], []
     for job in arrivals:
-        if job.key is not None:
-            first, properties = firsts.setdefault((job.task, job.key), (job.id, job.properties))
-            if first != job.id or _address(properties) != _address(job.properties):
-                duplicates.append((job, first))
-            if first != job.id:
-                continue
-        if (rank := (job.generation, job.attempt, job.phase)) > ranks.get(job.id, ()):
-            ranks[job.id], fresh[job.id] = rank, job
-    cancelled = _cancelled_meanwhile(turn, list(fresh.values()))
-    release.write(turn, [fresh.pop(job_id) for job_id in cancelled])
-    release.end(turn, cancelled, State.CANCELLED, Reason.CANCELLED, cancelling.CAUSE)
-    release.advance(turn, list(fresh.values()))
-    if duplicates:
-        _lead_to_first(turn, duplicates)
+        holder = job if job.key is None else holders.setdefault((job.task, job.key), job)
+        if holder.id == job.id:
+            originals.append(job)
+        if holder is not job and (holder.id != job.id or _address(holder) != _address(job)):
+            duplicates.append(_Duplicate(job, holder.id))
+    return originals, duplicates
 
 
-def tell_duplicates(turn: UnitOfWork, ids: Sequence[str]) -> None:
-    """Answers those who submitted the key of one of these jobs again, if it has ended."""
-    turn.ended += [alias for (alias,) in each(turn.connection, _aliases_of, ids)]
-    answered = set()
-    for r in each(turn.connection, _waiting_askers, ids):
-        error = r.error and msgspec.json.decode(r.error, type=Error)
-        release.answer(turn, r.address, r.id, State(r.state), r.reason, error, r.result)
-        answered.add(r.id)
-    each(turn.connection, askers.delete().where(among(askers.c.job_id)), answered)
+def _not_admitted_before(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> list[PendingJob]:
+    """For each job the arrival of the highest rank, if that is news to the store."""
+    stored = {row.id: row for row in jobs.get(work.connection, {job.id for job in arrivals})}
+    new: dict[str, PendingJob] = {}
+    for job in arrivals:
+        if job.id in new:
+            is_news = job.rank > new[job.id].rank
+        else:
+            is_news = job.id not in stored or _outranks(job, stored[job.id])
+        if is_news:
+            new[job.id] = job
+    return list(new.values())
 
 
-def _rank(row: Row) -> tuple[float, ...]:
-    """A second execution's retry must not reopen a job whose end has had its consequences."""
-    if row.state == State.SUCCEEDED or row.is_open is False:
-        return row.generation, math.inf
-    return row.generation, row.attempt, row.phase
+def _outranks(job: PendingJob, row: Row) -> bool:
+    if row.is_open is False and row.generation == job.generation:
+        return False  # A second execution's retry must not reopen a job that has been closed.
+    return may_replace(State(row.state), Rank(row.generation, row.attempt, row.phase), job.rank)
 
 
-def _lead_to_first(turn: UnitOfWork, duplicates: list[tuple[PendingJob, str]]) -> None:
-    _aliases.run(turn.connection, [(job.id, first) for job, first in duplicates if job.id != first])
-    addresses = [(first, _address(job.properties)) for job, first in duplicates]
-    _askers.run(turn.connection, [entry for entry in addresses if entry[1]])
-    tell_duplicates(turn, list({first for _, first in duplicates}))
+def _link_to_holders(work: UnitOfWork, duplicates: Sequence[_Duplicate]) -> None:
+    """Makes each duplicate's id and `reply_to` lead to the job that holds its key."""
+    aliases, addresses = [], []
+    for job, holder_id in duplicates:
+        if job.id != holder_id:
+            aliases.append((job.id, holder_id))
+        if address := _address(job):
+            addresses.append((holder_id, address))
+    keys.add_aliases(work.connection, aliases)
+    keys.add_reply_addresses(work.connection, addresses)
+    answer_duplicates(work, list({duplicate.holder_id for duplicate in duplicates}))
 
 
-def _cancelled_meanwhile(turn: UnitOfWork, arrivals: list[PendingJob]) -> list[str]:
-    """A cancel may have overtaken its submit, or have come while a worker passed the job on."""
-    names = {
-        job.id: [
-            (notices.JOB, job.id),
-            (notices.RUN, job.run_id or ""),
-            (cancelling.KEY, cancelling.key_name(job.task, job.key) if job.key else ""),
-        ]
-        for job in arrivals
-    }
-    versions = cancelling.versions(turn, {name for found in names.values() for name in found})
-    return [
-        job.id
-        for job in arrivals
-        if versions and any(versions.get(name, 0) >= job.generation for name in names[job.id])
-    ]
-
-
-def _address(properties: bytes | None) -> bytes | None:
-    if not properties or not (asked := unpack_properties(properties)).reply_to:
+def _address(job: PendingJob | Row) -> bytes | None:
+    """The job's `reply_to` and `correlation_id`, packed, if it asks for a reply."""
+    if not job.properties:
         return None
-    return pack_properties({"reply_to": asked.reply_to, "correlation_id": asked.correlation_id})
+    request = unpack_properties(job.properties)
+    if not request.reply_to:
+        return None
+    return pack_properties({"reply_to": request.reply_to, "correlation_id": request.correlation_id})

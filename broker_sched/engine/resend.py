@@ -1,56 +1,31 @@
-"""Jobs that should be in a queue, and sending them there again."""
+"""Sends jobs again whose messages the broker has lost."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-
-import sqlalchemy as sa
-
-from broker_sched.engine import release
+from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.priority import from_property
-from broker_sched.model.states import State
-from broker_sched.protocol.events import PHASE_ENDED, phase_of_restart
-from broker_sched.protocol.requests import Filter
-from broker_sched.store.queries.search import Condition, matching
-from broker_sched.store.schema import jobs, slots
-
-_RANK = jobs.c.state, jobs.c.generation, jobs.c.attempt, jobs.c.phase
+from broker_sched.model.rank import PHASE_ENDED, PHASE_UNRELEASED, phase_of_restart, restarts_in
+from broker_sched.model.transitions import RESEND
+from broker_sched.store.queries import jobs, lost_jobs, permits
+from broker_sched.store.queries.lost_jobs import Snapshot
+from broker_sched.store.sql import ids_within
 
 
-def _is_due(by: float) -> Condition:
-    is_retry_due = (jobs.c.state == str(State.RETRYING)) & (jobs.c.retry_at < by)
-    return ((jobs.c.state == str(State.QUEUED)) | is_retry_due) & jobs.c.body.is_not(None)
+def resend_some(work: UnitOfWork, snapshot: Snapshot) -> int:
+    """Resends as many unchanged jobs as fit in memory, and returns how many.
 
-
-def due(connection: sa.Connection, wanted: Filter, by: float) -> dict[str, list[tuple[int, int]]]:
-    """Their `seq` and their rank, by queue."""
-    found = defaultdict(list)
-    query = sa.select(jobs.c.queue, jobs.c.seq, *_RANK).where(*matching(wanted, None), _is_due(by))
-    for queue, seq, *rank in connection.execute(query.order_by(jobs.c.seq)):
-        found[queue].append((seq, hash(tuple(rank))))
-    return found
-
-
-def unmoved(connection: sa.Connection, ranks: Mapping[int, int]) -> list[tuple[str, int]]:
-    """The ids and sizes of those that have not started, and that no other call has resent."""
-    query = sa.select(jobs.c.seq, jobs.c.id, sa.func.length(jobs.c.body), *_RANK)
-    rows = connection.execute(query.where(jobs.c.seq.in_(ranks)).order_by(jobs.c.seq))
-    return [(job, size) for seq, job, size, *rank in rows if hash(tuple(rank)) == ranks[seq]]
-
-
-def resend_some(turn: UnitOfWork, ranks: Mapping[int, int]) -> int:
-    """As many as fit in memory. It is the same attempt, so a job keeps the slots of its limits."""
-    ids = release.within_memory(unmoved(turn.connection, ranks))
-    rows = release.load(turn, ids)
-    query = sa.select(slots.c.job_id, slots.c.generation, slots.c.attempt)
-    held = set(turn.connection.execute(query.where(slots.c.job_id.in_(ids))).tuples())
-    for row in rows:
-        if row.phase == PHASE_ENDED:  # What was lost is its retry.
-            row.attempt, row.phase = row.attempt + 1, 0
-        row.phase = phase_of_restart(row.phase // phase_of_restart(1) + 1)
-        row.priority = from_property(row.priority)
-        row.is_open, row.needs = True, None
-    for granted in (True, False):
-        alike = [r for r in rows if ((r.id, r.generation, r.attempt) in held) is granted]
-        release.advance(turn, alike, granted=granted)
-    return len(rows)
+    It is the same attempt that is sent again, so a job keeps any permits that it holds.
+    """
+    ids = ids_within(lost_jobs.unchanged_since(work.connection, snapshot))
+    lost = jobs.load(work.connection, ids)
+    holders = {(p.job_id, p.generation, p.attempt) for p in permits.held_by(work.connection, ids)}
+    for job in lost:
+        if job.phase == PHASE_ENDED:  # What was lost is its retry.
+            job.attempt += 1
+            job.phase = PHASE_UNRELEASED
+        job.phase = phase_of_restart(restarts_in(job.phase) + 1)
+        job.priority = from_property(job.priority)
+        job.is_open = True
+        job.needs = None
+        job.has_permits = (job.id, job.generation, job.attempt) in holders
+    apply(work, RESEND, lost)
+    return len(lost)

@@ -1,65 +1,65 @@
-"""One writing transaction, and what it has set in motion so far."""
+"""One writing transaction, and what must happen before and after its commit."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-import sqlalchemy as sa
+from typing import Any
 
 from broker_sched.amqp.topology import Names
+from broker_sched.hooks.observers import Observers
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.message import Message
-from broker_sched.store.sql import Row
-
-if TYPE_CHECKING:
-    from broker_sched.builtin.tracing.spans import Spans
+from broker_sched.store.sql import Connection, Row
 
 
 class UnitOfWork:
-    """Turns come one at a time, across all servers, so what one has read stays true."""
+    """Units of work run one at a time, across all servers, so what one has read stays true."""
 
     def __init__(
-        self,
-        connection: sa.Connection,
-        names: Names,
-        max_job_size: int,
-        spans: "Spans | None" = None,
+        self, connection: Connection, names: Names, max_job_size: int, plugins: Observers
     ) -> None:
-        self.spans = spans
         self.connection = connection
         self.names = names
         self.max_job_size = max_job_size
+        self.plugins = plugins
         self.now = time.time()
-        self.messages: list[Message] = []
-        """For the outbox."""
-        self.ended: list[str] = []
-        """Ids of jobs and runs that a request may be waiting for."""
-        self.due_at = math.inf
-        """The earliest time that it gave the clock."""
-        # For tallies, metrics, observers and traces.
-        self.attempts: list[Event] = []
-        """Those that workers have ended."""
-        self.ended_here: list[Event] = []
-        """Jobs that ended with no worker's word."""
-        self.ended_runs: list[Row] = []
-        self.lateness: list[float] = []
-        # The work that `consequences.conclude` still has to do.
-        self.ended_jobs: list[str] = []
-        self.ended_ticks: list[tuple[str, float]] = []
-        self.changed_limits: set[str] = set()
-        self.changed_lines: dict[str, bytes] = {}
 
-    def due(self, moment: float | None) -> float | None:
-        if moment is not None and moment < self.due_at:
-            self.due_at = moment
+        # What `follow_up.finish` must still do before the commit.
+        self.jobs_to_close: list[str] = []
+        self.ended_ticks: list[tuple[str, float]] = []
+        """The schedule's name and the time of each tick whose job or run has ended."""
+        self.changed_limits: set[str] = set()
+        """The keys of limits that may have a permit to give."""
+        self.changed_wait_queues: dict[str, bytes] = {}
+        """The wait queues that have gained a job, each with the permits that it needs."""
+
+        # What the server acts on after the commit.
+        self.messages: list[Message] = []
+        """For the relay to publish. They are in the outbox until the broker confirms them."""
+        self.finished_ids: list[str] = []
+        """The jobs and runs that a request may be waiting for."""
+        self.earliest_timer = math.inf
+        """When the clock must wake, at the latest."""
+
+        # What statistics, metrics and plugins are told.
+        self.ended_by_workers: list[Event] = []
+        """The attempts that workers have ended."""
+        self.ended_by_server: list[Event] = []
+        """The jobs that ended with no report from a worker."""
+        self.ended_runs: list[Row] = []
+        self.tick_delays: list[float] = []
+        """How many seconds late each tick fired."""
+
+    def wake_clock_at(self, moment: float) -> float:
+        """Makes sure that the clock looks at the store by then. Returns `moment`, to be stored."""
+        self.earliest_timer = min(self.earliest_timer, moment)
         return moment
 
     @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        lists: list[list[Any]] = [self.messages, self.ended, self.ended_jobs, self.ended_ticks]
-        lists += self.ended_here, self.ended_runs, self.lateness
+    def savepoint(self) -> Iterator[None]:
+        """Undoes what its block did, in the store and here, if the block raises."""
+        lists: list[list[Any]] = [value for value in vars(self).values() if type(value) is list]
         lengths = [len(each) for each in lists]
         try:
             with self.connection.begin_nested():

@@ -28,7 +28,7 @@ _ON_END = {
 
 class Observers:
     def __init__(self, plugins: Plugins) -> None:
-        self._hooks = {hook: plugins.implementations(hook) for hook in HOOKS if hook[:3] == "on_"}
+        self._hooks = {hook: plugins.implementations(hook) for hook in HOOKS}
         self.states = {s for s, hooks in _ON_END.items() if any(map(self.watch, hooks))}
         """The ends of an attempt that somebody observes."""
         self._inbox: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()

@@ -56,3 +56,7 @@ def clip(text: str, length: int = _LONGEST_MESSAGE) -> str:
     if len(text) > length:
         text = f"{text[: length // 2]} … {text[-length // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
+
+
+CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
+EXPIRED = failure(Reason.EXPIRED, "it did not start before its expires_at")

@@ -23,6 +23,7 @@ class State(StrEnum):
 FINAL_STATES = frozenset(
     {State.SUCCEEDED, State.FAILED, State.CANCELLED, State.SKIPPED, State.EXPIRED}
 )
+UNFINISHED_STATES = tuple(state for state in State if not state.is_final)
 
 
 class Reason(StrEnum):

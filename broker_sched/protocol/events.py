@@ -8,16 +8,12 @@ from msgspec import Meta
 from broker_sched.model import codec
 from broker_sched.model.job import Name
 from broker_sched.model.outcome import Error, Progress
+from broker_sched.model.rank import PHASE_ENDED, phase_of_restart
 from broker_sched.model.states import State
 from broker_sched.protocol.headers import LARGEST_COUNT
 
 Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 Time = Annotated[float, Meta(ge=0, le=1e11, description="Seconds since 1970, UTC")]
-
-# Phases order what is known about one attempt. A dead letter ranks just under the event that
-# ended the attempt, because only the event has the traceback.
-PHASE_ENDED = 2**62
-PHASE_DEAD_LETTER = PHASE_ENDED - 1
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
@@ -56,11 +52,6 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
             return PHASE_ENDED
         started = 1 + self.updates if self.state is State.RUNNING else 0
         return phase_of_restart(self.restarts) + started
-
-
-def phase_of_restart(restarts: int) -> int:
-    """Each time that an attempt goes back to a queue or to the store, it outranks its past."""
-    return restarts << 31
 
 
 class Events(msgspec.Struct):

@@ -22,6 +22,8 @@ _VALID_TRACEPARENT = re.compile(
 
 
 class JobHeaders(msgspec.Struct, frozen=True, gc=False):
+    """What a job's `sched-` headers say about its progress. A new job has none of them."""
+
     generation: int = 1
     """Raised by a replay."""
     attempt: int = 1
@@ -34,30 +36,33 @@ class JobHeaders(msgspec.Struct, frozen=True, gc=False):
     admitted: int = 0
     """1 once a server has released it: its key and its time are dealt with."""
     granted: int = 0
-    """1 while this attempt holds the slots of its limits."""
+    """1 while this attempt holds the permits of its limits."""
     tick_ms: int = 0
+    """The time of the tick that made the job or its run."""
     ready_ms: int = 0
     """When a release or the end of a backoff let it run."""
     run: str = ""
+    """The id of the run that the job is a step of."""
     links: str = ""
     """The span ids of a step's parents."""
 
     def to_amqp(self) -> dict[str, Any]:
+        """The headers of the fields that differ from their defaults."""
         return {
             header: value
             for field, header in _HEADERS.items()
-            if (value := getattr(self, field)) != getattr(FRESH, field)
+            if (value := getattr(self, field)) != getattr(_DEFAULTS, field)
         }
 
 
-FRESH = JobHeaders()
+_DEFAULTS = JobHeaders()
 _HEADERS = {field: PREFIX + field.replace("_", "-") for field in JobHeaders.__struct_fields__}
 
 
 def read_job_headers(headers: Mapping[Any, Any] | None) -> JobHeaders:
-    """Anybody can write headers, so a value that is no plausible count is ignored."""
+    """Reads our headers. Anybody can write them, so an implausible value is ignored."""
     if not headers or (len(headers) == 1 and SUBMITTED in headers):
-        return FRESH
+        return _DEFAULTS
     found: dict[str, Any] = {
         field: int(value)
         for field, header in _HEADERS.items()
@@ -80,14 +85,20 @@ def submitted_at(headers: Mapping[Any, Any] | None, timestamp: int | None, now: 
 
 
 def traceparent_in(headers: Mapping[Any, Any] | None) -> str | None:
-    if not headers or (value := headers.get(TRACEPARENT)) is None:
+    """The valid `traceparent` among a message's headers, if there is one."""
+    return read_traceparent(headers.get(TRACEPARENT)) if headers else None
+
+
+def read_traceparent(value: object) -> str | None:
+    """The value in its one spelling, or None if it is no valid `traceparent`."""
+    if value is None:
         return None
     match = _VALID_TRACEPARENT.match(as_text(value).strip().lower())
     return match and match[0]
 
 
 def as_text(header: object) -> str:
-    """Some AMQP clients send every header as bytes."""
+    """A header's value as text. Some AMQP clients send every header as bytes."""
     return header.decode(errors="replace") if isinstance(header, bytes) else str(header)
 
 

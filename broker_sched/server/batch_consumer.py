@@ -1,4 +1,4 @@
-"""One of the tracker's queues, read in batches that grow with the load."""
+"""Reads one of the server's queues, in batches that grow with the load."""
 
 import asyncio
 import collections
@@ -23,6 +23,8 @@ _MOST_HELD_BYTES = 8 * MIB
 
 
 class Arrival(msgspec.Struct, gc=False):
+    """A message that the server has received and not yet acknowledged."""
+
     tag: int
     exchange: str
     routing_key: str | bytes
@@ -32,46 +34,68 @@ class Arrival(msgspec.Struct, gc=False):
     is_redelivered: bool = False
 
 
+Handler = Callable[[list[Arrival]], Awaitable[None]]
+"""Deals with a batch, and acknowledges or rejects each of its messages."""
+
+
 class BatchConsumer:
-    def __init__(self, channel: Channel, queue: str, can_wait: str | None = None) -> None:
-        """What came through the exchange `can_wait` lingers until somebody needs it."""
-        self._can_wait = can_wait
-        self._is_urgent = asyncio.Event()
+    """A batch is whatever arrived while the last one was handled.
+
+    Messages from `lingering_exchange` alone do not start a batch at once. They wait up to 50 ms
+    for more, or until somebody needs them.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        queue: str,
+        *,
+        is_quorum: bool,
+        lingering_exchange: str | None = None,
+    ) -> None:
         self.acks: Acks[None] = Acks(channel)
         self._channel = channel
         self._queue = queue
+        self._is_quorum = is_quorum
+        self._lingering_exchange = lingering_exchange
         self._inbox: collections.deque[Arrival] = collections.deque()
-        self._received = self._settled = self._held_bytes = 0
+        self._received = 0
+        self._handled = 0
+        self._held_bytes = 0
         self._arrived = asyncio.Event()
+        self._is_urgent = asyncio.Event()
         self._is_full = asyncio.Event()
         self._progress = asyncio.Condition()
 
-    async def run(self, settle: Callable[[list[Arrival]], Awaitable[None]]) -> None:
-        await first_of(self._consume(), self._hand_on(settle), self._channel.until_lost())
+    async def run(self, handle: Handler) -> None:
+        await first_of(self._consume(), self._handle_batches(handle), self._channel.until_lost())
 
-    async def caught_up(self) -> None:
-        """Returns once all that was in the queue before this call is settled."""
+    async def catch_up(self) -> None:
+        """Returns once all that was in the queue before this call is handled."""
         goal = math.inf
-        while self._settled < goal:
+        while self._handled < goal:
             # This may count a message twice, or one that then expires: so count again when idle.
             ready = await self._channel.ready_count(self._queue)
             goal = min(goal, self._received + ready)
             self._is_urgent.set()
             async with self._progress:
-                while self._settled < min(goal, self._received):
+                while self._handled < min(goal, self._received):
                     await self._progress.wait()
 
-    async def settled(self) -> None:
+    async def flush(self) -> None:
+        """Returns once all that the broker has sent to this consumer is handled."""
         await self._channel.ready_count(self._queue)  # What is on its way here arrives first.
         goal = self._received
         self._is_urgent.set()
         async with self._progress:
-            await self._progress.wait_for(lambda: self._settled >= goal)
+            await self._progress.wait_for(lambda: self._handled >= goal)
 
     async def _consume(self) -> None:
-        """A prefetch counts messages, so large ones are held off by cancelling for a while."""
-        # One consumer stays active, for the reason that a worker needs an anchor.
-        await self._channel.consume(self._queue, self._on_message, 1)
+        """Cancels the consumer while too many bytes are held, since a prefetch counts messages."""
+        if self._is_quorum:
+            # When a node dies, a quorum queue forgets a channel that has no active consumer, and
+            # strands what that channel holds. So one small consumer is never cancelled.
+            await self._channel.consume(self._queue, self._on_message, 1)
         while True:
             self._is_full.clear()
             consumer = await self._channel.consume(self._queue, self._on_message, _PREFETCH)
@@ -83,19 +107,27 @@ class BatchConsumer:
     def _on_message(
         self, _: object, method: Any, properties: pika.BasicProperties, body: bytes
     ) -> None:
-        tag = method.delivery_tag
-        self.acks.unsettled[tag] = None
-        route = method.exchange, method.routing_key
-        self._inbox.append(Arrival(tag, *route, properties, body, time.time(), method.redelivered))
+        self.acks.unsettled[method.delivery_tag] = None
+        self._inbox.append(
+            Arrival(
+                tag=method.delivery_tag,
+                exchange=method.exchange,
+                routing_key=method.routing_key,
+                properties=properties,
+                body=body,
+                at=time.time(),
+                is_redelivered=method.redelivered,
+            )
+        )
         self._received += 1
         self._held_bytes += len(body)
         self._arrived.set()
-        if method.exchange != self._can_wait or len(self._inbox) >= _PREFETCH // 4:
+        if method.exchange != self._lingering_exchange or len(self._inbox) >= _PREFETCH // 4:
             self._is_urgent.set()
         if self._held_bytes > _MOST_HELD_BYTES:
             self._is_full.set()
 
-    async def _hand_on(self, settle: Callable[[list[Arrival]], Awaitable[None]]) -> None:
+    async def _handle_batches(self, handle: Handler) -> None:
         while True:
             while not self._inbox:
                 self._arrived.clear()
@@ -108,8 +140,8 @@ class BatchConsumer:
                 size += len(batch[-1].body)
             if not self._inbox:
                 self._is_urgent.clear()
-            await settle(batch)
+            await handle(batch)
             self._held_bytes -= size
-            self._settled += len(batch)
+            self._handled += len(batch)
             async with self._progress:
                 self._progress.notify_all()

@@ -11,15 +11,17 @@ from broker_sched.server.services.worker_registry import WorkerRegistry
 
 
 class BrokerSession:
-    def __init__(self, connection: Connection, tracker: Tracker, roster: WorkerRegistry) -> None:
+    def __init__(
+        self, connection: Connection, tracker: Tracker, worker_registry: WorkerRegistry
+    ) -> None:
         self.tracker = tracker
-        self.roster = roster
+        self.worker_registry = worker_registry
         self._connection = connection
         self._channel: Channel | None = None
         self._asking = asyncio.Lock()
 
     async def depths(self, queues: Iterable[str]) -> dict[str, int]:
-        """Of those that exist, and as far as the broker answers within a second."""
+        """How many messages each queue holds. Left out are missing ones, and all after 1 s."""
         found: dict[str, int] = {}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1), self._asking:

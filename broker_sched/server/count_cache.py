@@ -11,12 +11,12 @@ from broker_sched.store.queries import counts
 
 T = TypeVar("T")
 
-# Multiples of the time that a count takes.
+# The pause between two slow counts, in multiples of the time that the last one took.
 _PAUSE_IF_ASKED = 4
 _PAUSE_IF_NOT = 200
 
 
-class _Kept(Generic[T]):
+class _CachedCount(Generic[T]):
     def __init__(self, database: Database, count: counts.Count[T]) -> None:
         self._database = database
         self._count = count
@@ -30,7 +30,8 @@ class _Kept(Generic[T]):
             self._asked.set()
         return self._latest
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
+        """Refreshes a slow count in the background, more often while somebody asks for it."""
         while True:
             began = time.monotonic()
             with contextlib.suppress(StoreUnavailable):
@@ -44,9 +45,9 @@ class _Kept(Generic[T]):
 
 class CountCache:
     def __init__(self, database: Database) -> None:
-        self.by_state = _Kept(database, counts.BY_STATE)
-        self.by_queue = _Kept(database, counts.BY_QUEUE)
-        self.dead_groups = _Kept(database, counts.DEAD_GROUPS)
+        self.by_state = _CachedCount(database, counts.BY_STATE)
+        self.by_queue = _CachedCount(database, counts.BY_QUEUE)
+        self.dead_groups = _CachedCount(database, counts.DEAD_GROUPS)
 
-    async def keep(self) -> None:
-        await all_of(self.by_state.keep(), self.by_queue.keep(), self.dead_groups.keep())
+    async def run(self) -> None:
+        await all_of(self.by_state.run(), self.by_queue.run(), self.dead_groups.run())

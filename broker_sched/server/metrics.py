@@ -14,7 +14,7 @@ OTHER = "(other)"
 
 
 class Histogram:
-    """prometheus_client's own takes a lock for each value, which the tracker cannot afford."""
+    """A histogram of seconds. prometheus_client's takes a lock for each value, and is too slow."""
 
     def __init__(self) -> None:
         self._counts = [0] * (len(BOUNDS) + 1)
@@ -25,9 +25,11 @@ class Histogram:
         self.total += seconds
 
     def buckets(self) -> Iterator[tuple[str, float]]:
+        """Each upper bound, with how many values were at most that."""
         below = 0
         for bound, count in zip((*map(str, BOUNDS), "+Inf"), list(self._counts), strict=True):
-            yield bound, (below := below + count)
+            below += count
+            yield bound, below
 
 
 class TaskMetrics:
@@ -43,17 +45,17 @@ class Metrics:
         self.lateness = Histogram()
 
     def observe(self, work: UnitOfWork) -> None:
-        for event in (*work.attempts, *work.ended_here):
-            own = self.tasks.get(event.task or OTHER) or self._first(event)
-            own.outcomes[event.state] += 1
+        for event in work.ended_by_workers + work.ended_by_server:
+            metrics = self.tasks.get(event.task or OTHER) or self._metrics_for_new_task(event)
+            metrics.outcomes[event.state] += 1
             if event.started_at is not None and event.finished_at is not None:
-                own.run_time.add(max(event.finished_at - event.started_at, 0))
+                metrics.run_time.add(max(event.finished_at - event.started_at, 0))
             if event.waited is not None:
-                own.wait_time.add(event.waited)
-        for seconds in work.lateness:
+                metrics.wait_time.add(event.waited)
+        for seconds in work.tick_delays:
             self.lateness.add(max(seconds, 0))
 
-    def _first(self, event: Event) -> TaskMetrics:
+    def _metrics_for_new_task(self, event: Event) -> TaskMetrics:
         """A name gets a label once a worker has run it, so a publisher cannot invent any."""
         if event.started_at is not None and event.task and len(self.tasks) <= MOST_TASKS:
             return self.tasks.setdefault(event.task, TaskMetrics())

@@ -13,13 +13,17 @@ _TRIES = 5
 
 
 class AnotherServer(ConfigError):
-    """The namespace has its server."""
+    """A server with another database is running in this namespace."""
 
 
-async def claim(
+async def lock_namespace(
     connection: Connection, names: Names, queue_type: str, shared_store: int | None
 ) -> None:
-    """One queue is the lock: exclusive for SQLite, and for PostgreSQL shared by its servers."""
+    """Holds the lock for as long as the connection lasts, or raises `AnotherServer`.
+
+    The lock is a queue. It is exclusive for SQLite, and shared by the servers of one PostgreSQL
+    database, whose number is `shared_store`.
+    """
     options: dict[str, Any] = {"exclusive": True, "arguments": {"x-queue-type": "classic"}}
     if shared_store is not None:
         # The broker compares only arguments that it knows, so the store's number poses as one.
@@ -48,7 +52,7 @@ async def claim(
 
 
 async def _remove_if_unused(connection: Connection, queue: str) -> bool:
-    """In two steps, because a quorum queue has no conditional delete."""
+    """Deletes a lock that nobody holds. A quorum queue has no conditional delete, so look first."""
     channel = await connection.channel()
     try:
         if (await channel.call(channel.pika.queue_declare, queue, passive=True)).consumer_count:

@@ -1,4 +1,4 @@
-"""One server: its duties, and the connection that they share."""
+"""One server: its services, and the broker connection that they share."""
 
 import asyncio
 import contextlib
@@ -21,45 +21,47 @@ from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
 from broker_sched.loops import BackgroundTasks, first_of
 from broker_sched.protocol.requests import SyncSchedules
+from broker_sched.server.batch_consumer import BatchConsumer
 from broker_sched.server.broker_session import BrokerSession
 from broker_sched.server.count_cache import CountCache
 from broker_sched.server.metrics import Metrics
-from broker_sched.server.namespace_lock import claim
+from broker_sched.server.namespace_lock import lock_namespace
 from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
-from broker_sched.server.patience import patiently
 from broker_sched.server.services.clock import Clock
 from broker_sched.server.services.peers import Peers
-from broker_sched.server.services.pruner import keep_notices, remove_old_jobs
+from broker_sched.server.services.pruner import prune_and_repeat_notices, prune_old_rows
 from broker_sched.server.services.relay import Relay
-from broker_sched.server.services.responder import Control
+from broker_sched.server.services.responder import Responder
 from broker_sched.server.services.tracker import Tracker
 from broker_sched.server.services.worker_registry import WorkerRegistry
 from broker_sched.server.transactions import Transactions
 from broker_sched.server.waiters import Waiters
-from broker_sched.store.database import Database
+from broker_sched.store.database import Database, until_available
 from broker_sched.tasks import loading
 
 log = logging.getLogger("broker_sched.server")
 
-_LAST_PUBLISH = 3
+_LAST_PUBLISH_SECONDS = 3
 
 
 class Server:
-    """Made and used on the loop that owns its connections."""
+    """A server. It must be made and used on the event loop that owns its connections."""
 
     def __init__(self, app: loading.BaseApp) -> None:
         self._app = app
         settings = self._settings = app._settings
         self._queues = app._registry.queues()
-        self._observers = Observers(Plugins(settings, app._registry.plugins).checked())
+        plugins = Plugins(settings, app._registry.plugins).checked()
+        plugins.activate("server")
+        self._observers = Observers(plugins)
         self._names = Names(settings.namespace)
         self._database = Database(settings)
         name = f"server {socket.gethostname()}:{os.getpid()}"
         self._reconnector = Reconnector(
             settings,
             name,
-            lambda url: ChannelSession.open(url, name, self._claim),
+            lambda url: ChannelSession.open(url, name, self._declare_and_lock),
             keeps_trying=True,
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
@@ -76,14 +78,20 @@ class Server:
         builder = MessageBuilder(settings)
         builder.plugins = app._registry.plugins
         self.context: Context = Context(
-            *(name.removeprefix("server "), self._names, self._database, self._transactions),
-            *(self._waiters, CountCache(self._database), self._queues, builder),
-            ClientSession(settings, PikaTransport.connect, set(self._queues)),
-            lambda op, params: carry_out(self.context, op, params),
+            name=name.removeprefix("server "),
+            names=self._names,
+            database=self._database,
+            transactions=self._transactions,
+            waiters=self._waiters,
+            counts=CountCache(self._database),
+            queues=self._queues,
+            builder=builder,
+            session=ClientSession(settings, PikaTransport.connect, set(self._queues)),
+            carry_out=lambda op, params: carry_out(self.context, op, params),
         )
 
     async def start(self) -> None:
-        """Raises if it cannot work. Call `close` in any case."""
+        """Connects to the broker and the store, or raises. Call `close` in any case."""
         seconds = self._settings.connect_timeout
         # A refused server must leave no SQLite file, and one on PostgreSQL needs its number first.
         if not self._database.is_shared:
@@ -92,12 +100,12 @@ class Server:
         await self._reconnector.get_within(seconds)
         await self._publisher.reconnector.get_within(seconds)
         # Before the clock, or a deleted schedule would fire once more.
-        await self._sync(loading.declared(self._app))
+        await self._sync_schedules(loading.declared(self._app))
         self.has_started = True
         log.info("server is ready: namespace %s in %s", self._names.namespace, self._database.place)
 
-    async def _sync(self, declared: SyncSchedules) -> None:
-        done = await patiently(
+    async def _sync_schedules(self, declared: SyncSchedules) -> None:
+        done = await until_available(
             lambda: self._transactions.run(definitions.sync, declared.app, declared.schedules)
         )
         if done.changed or done.removed:
@@ -111,26 +119,27 @@ class Server:
         await first_of(
             self._consume(),
             self._clock.run(self._database, self._transactions, self._relay),
-            remove_old_jobs(self._database, self._settings),
-            keep_notices(self._transactions),
-            self.context.counts.keep(),
+            prune_old_rows(self._database, self._settings),
+            prune_and_repeat_notices(self._transactions),
+            self.context.counts.run(),
             self._relaying.wait(),
         )
 
-    async def caught_up(self) -> None:
+    async def catch_up(self) -> None:
+        """Returns once all that the broker has confirmed is recorded, if there is a connection."""
         if self.context.broker is not None:
-            await self.context.caught_up()
+            await self.context.catch_up()
 
-    async def settle(self) -> None:
-        """Returns once all that has arrived is recorded, and what that released is published."""
-        await self.caught_up()
+    async def until_idle(self) -> None:
+        """Catches up, and then waits until whatever that released is published."""
+        await self.catch_up()
         await self._relay.until_idle()
 
     async def close(self) -> None:
         await self._reconnector.close()
         if self._relaying:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._relay.until_idle(), _LAST_PUBLISH)
+                await asyncio.wait_for(self._relay.until_idle(), _LAST_PUBLISH_SECONDS)
             await self._relaying.cancel()
             await self._relay.finish()
         await self._publisher.reconnector.close()
@@ -151,34 +160,48 @@ class Server:
             await self._reconnector.close()
 
     async def _serve(self, session: ChannelSession) -> None:
-        dead, requests, gossip, beats = [await session.connection.channel() for _ in range(4)]
-        tracker = Tracker((session.channel, dead), self._names, self._transactions)
-        roster = WorkerRegistry(beats, self._names.workers, self._database)
-        self.context.broker = BrokerSession(session.connection, tracker, roster)
-        duties = [
-            tracker.run(),
-            roster.run(),
-            Control(requests, self.context, self._publisher).run(self._names.control),
+        """Runs the services that consume from the broker, until the connection is lost."""
+        open_channel = session.connection.channel
+        is_quorum = self._settings.queue_type == "quorum"
+        tracker = Tracker(
+            channel=session.channel,
+            dead_letter_channel=await open_channel(),
+            names=self._names,
+            transactions=self._transactions,
+            is_quorum=is_quorum,
+        )
+        heartbeats = BatchConsumer(await open_channel(), self._names.workers, is_quorum=is_quorum)
+        registry = WorkerRegistry(heartbeats, self._database, self._transactions)
+        responder = Responder(await open_channel(), self.context, self._publisher)
+        services: list[Tracker | WorkerRegistry | Responder | Peers] = [
+            tracker,
+            registry,
+            responder,
         ]
         if self._database.is_shared:
             self._peers = Peers(
-                gossip, self._names, self._publisher, self._waiters.wake, tracker.settled
+                channel=await open_channel(),
+                names=self._names,
+                publisher=self._publisher,
+                on_finished=self._waiters.wake,
+                flush_tracker=tracker.flush,
             )
-            tracker.others_caught_up = self._peers.caught_up
-            duties.append(self._peers.run())
-        await first_of(*duties)
+            tracker.wait_for_peers = self._peers.flush_others
+            services.append(self._peers)
+        self.context.broker = BrokerSession(session.connection, tracker, registry)
+        await first_of(*(service.run() for service in services))
 
     def _committed(self, work: UnitOfWork) -> None:
-        self._waiters.wake(work.ended)
-        self._clock.expect(work.due_at)
+        self._waiters.wake(work.finished_ids)
+        self._clock.wake_at(work.earliest_timer)
         self.metrics.observe(work)
         if self._peers is not None:
-            self._peers.tell_ended(work.ended)
+            self._peers.announce_finished(work.finished_ids)
 
     async def _declare(self, connection: Connection) -> None:
         await connection.declare(self._settings, self._queues)
 
-    async def _claim(self, connection: Connection) -> None:
+    async def _declare_and_lock(self, connection: Connection) -> None:
         await self._declare(connection)
         store = self._database.number if self._database.is_shared else None
-        await claim(connection, self._names, self._settings.queue_type, store)
+        await lock_namespace(connection, self._names, self._settings.queue_type, store)

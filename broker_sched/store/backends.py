@@ -8,6 +8,7 @@ from sqlalchemy import exc
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings, state_folder
+from broker_sched.store.sql import Connection
 
 _EXPECTED = (
     "BROKER_SCHED_DATABASE_URL: expected sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
@@ -32,10 +33,10 @@ class Sqlite:
         )
         sa.event.listen(self.engine, "connect", self._prepare)
 
-    def begin_write(self, connection: sa.Connection) -> None:
+    def begin_write(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
-    def begin_read(self, connection: sa.Connection) -> None:
+    def begin_read(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN")
 
     def _prepare(self, connection: Any, _: object) -> None:
@@ -45,7 +46,7 @@ class Sqlite:
 
 
 class Postgres:
-    """Writers take turns under one advisory lock, as they do on SQLite."""
+    """One advisory lock makes writing transactions run one at a time, as they do on SQLite."""
 
     is_shared = True
 
@@ -78,7 +79,8 @@ class Postgres:
             raise ConfigError("PostgreSQL needs broker-sched's `postgres` extra") from None
         sa.event.listen(self.engine, "connect", self._prepare)
 
-    def begin_write(self, connection: sa.Connection) -> None:
+    def begin_write(self, connection: Connection) -> None:
+        """Waits for the lock, and ends the session of a holder that has frozen."""
         driver: Any = connection.connection.dbapi_connection
         while True:
             try:
@@ -91,7 +93,7 @@ class Postgres:
             connection.exec_driver_sql(self._END_FROZEN_HOLDER)
             driver.rollback()
 
-    def begin_read(self, connection: sa.Connection) -> None:
+    def begin_read(self, connection: Connection) -> None:
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
     def _prepare(self, connection: Any, _: object) -> None:
@@ -100,6 +102,7 @@ class Postgres:
 
 
 def choose(settings: Settings) -> Sqlite | Postgres:
+    """The backend that `database_url` names. The default is an SQLite file in this folder."""
     if settings.database_url is None:
         return Sqlite(state_folder() / f"{settings.namespace}.db")
     try:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -20,6 +20,7 @@ from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
 from broker_sched.store import backends
 from broker_sched.store.schema import facts
+from broker_sched.store.sql import Connection, cause_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,17 +44,17 @@ class Database:
         self.place = self._backend.place
         self.is_shared = self._backend.is_shared
         self.number = 0
-        """Tells this database from any other."""
+        """A random number, stored at the first start, that tells this database from any other."""
         self._namespace = settings.namespace
         self._engine = self._backend.engine
         self._writer = ThreadPoolExecutor(1, "broker-sched-store-writer")
         self._readers = ThreadPoolExecutor(_READERS, "broker-sched-store-reader")
         self._counter = ThreadPoolExecutor(1, "broker-sched-store-counter")
 
-    async def open(self, patience: float = 0) -> None:
-        """Applies the migrations that are due. It waits for a database server that is starting."""
+    async def open(self, timeout: float = 0) -> None:
+        """Applies the migrations that are due. Waits `timeout` for a database that is starting."""
         try:
-            await self._migrate_within(patience if self.is_shared else 0)
+            await self._migrate_within(timeout if self.is_shared else 0)
             owner = await self.write(_fact, "namespace", self._namespace)
             self.number = int(await self.write(_fact, "number", str(secrets.randbits(30) + 1)))
         except StoreUnavailable as error:
@@ -69,22 +70,22 @@ class Database:
             )
 
     async def write(
-        self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Returns once the transaction is committed."""
+        """Calls `work` in a writing transaction, and returns once that is committed."""
         return await self._run(
             self._writer, self._backend.begin_write, lambda c: work(c, *args, **kwargs)
         )
 
     async def read(
-        self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         return await self._run(
             self._readers, self._backend.begin_read, lambda c: work(c, *args, **kwargs)
         )
 
-    async def read_slowly(self, work: Callable[[sa.Connection], T]) -> T:
-        """On a thread that no request waits for."""
+    async def read_slowly(self, work: Callable[[Connection], T]) -> T:
+        """Like `read`, on a thread of its own, so that a long query delays no request."""
         return await self._run(self._counter, self._backend.begin_read, work)
 
     async def close(self) -> None:
@@ -107,8 +108,8 @@ class Database:
     async def _run(
         self,
         threads: ThreadPoolExecutor,
-        begin: Callable[[sa.Connection], None],
-        work: Callable[[sa.Connection], T],
+        begin: Callable[[Connection], None],
+        work: Callable[[Connection], T],
     ) -> T:
         def transact() -> T:
             with _classified(), self._engine.begin() as connection:
@@ -118,28 +119,40 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(threads, transact)
 
 
+async def until_available(transaction: Callable[[], Awaitable[T]]) -> T:
+    """Tries a transaction again for as long as the database is locked, full or away."""
+    pause = 0.1
+    while True:
+        try:
+            return await transaction()
+        except StoreUnavailable as error:
+            log.error("the database failed (%s); trying again in %g s", error, pause)
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 5)
+
+
 @contextlib.contextmanager
 def _classified() -> Iterator[None]:
+    """Turns the driver's errors into `BadData` or `StoreUnavailable`."""
     try:
         yield
     except exc.DBAPIError as error:
-        # Only the first line: PostgreSQL's details quote the data.
-        cause = str(error.orig).partition("\n")[0]
         is_too_large = str(getattr(error.orig, "sqlstate", "")).startswith("54")
         is_data = is_too_large or isinstance(error, exc.DataError | exc.IntegrityError)
-        raise (BadData if is_data else StoreUnavailable)(cause) from None
+        raise (BadData if is_data else StoreUnavailable)(cause_of(error)) from None
     except (exc.StatementError, UnicodeError, OverflowError) as error:
         raise BadData(type(error).__name__) from None
 
 
-def _migrate(connection: sa.Connection) -> None:
+def _migrate(connection: Connection) -> None:
     config = alembic.config.Config(attributes={"connection": connection})
     folder = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", folder.replace("%", "%%"))
     alembic.command.upgrade(config, "head")
 
 
-def _fact(connection: sa.Connection, name: str, first: str) -> str:
+def _fact(connection: Connection, name: str, first: str) -> str:
+    """The stored value of a fact. If there is none, `first` becomes it."""
     value = connection.scalar(sa.select(facts.c.value).where(facts.c.name == name))
     if value is None:
         connection.execute(facts.insert().values(name=name, value=first))

@@ -21,11 +21,12 @@ _SERIAL = BigInteger().with_variant(Integer(), "sqlite")
 
 
 def _index_where_set(name: str, where: str, *columns: str, unique: bool = False) -> Index:
-    """A plain job sets few of these columns, and so pays for few indexes."""
+    """An index of only the rows in which the column `where` is set, so plain jobs do not pay."""
     is_set = text(f'"{where}" IS NOT NULL')
     return Index(name, *columns, unique=unique, sqlite_where=is_set, postgresql_where=is_set)
 
 
+# The namespace that this database belongs to, and its random number.
 facts = Table(
     "facts",
     metadata,
@@ -62,10 +63,10 @@ jobs = Table(
     Column("tick", Double),
     Column("run_at", Double),
     Column("expires_at", Double),
-    # When the clock must look at it next, and the line that it waits in for its limits.
+    # When the clock must wake the job, and the wait queue in which it waits for permits.
     Column("due_at", Double),
     Column("blocked_on", Text),
-    # Whether what follows from its end is still to be done.
+    # Whether its run, schedule or duplicates have yet to learn of its end. Null for a plain job.
     Column("is_open", Boolean),
     # Of the latest attempt's span, and until then of the span that submitted it.
     Column("traceparent", Text),
@@ -103,6 +104,7 @@ failed_attempts = Table(
     Column("error", LargeBinary),
 )
 
+# Messages that a transaction produced, until the broker has confirmed them.
 outbox = Table(
     "outbox",
     metadata,
@@ -116,7 +118,7 @@ outbox = Table(
     Column("body", LargeBinary, nullable=False),
 )
 
-# Ids that a key made duplicates, and the `reply_to` of their publishers.
+# The ids of duplicates, each with the job that holds its key, and their reply addresses.
 aliases = Table(
     "aliases",
     metadata,
@@ -131,19 +133,21 @@ askers = Table(
     Column("address", LargeBinary, primary_key=True),
 )
 
-# The jobs that need the same slots form a line, which their `blocked_on` names.
+# Wait queues. Jobs that need the same permits share one, which their `blocked_on` names. A wait
+# queue's own `blocked_on` is the key of the limit at which it waits.
 lines = Table(
     "lines",
     metadata,
     Column("name", Text, primary_key=True),
     Column("blocked_on", Text, nullable=False),
-    # Of its first job: the priority, negated, and the age.
+    # The position of its first job: the priority, negated, and then the job's `seq`.
     Column("rank", Integer, nullable=False),
     Column("seq", BigInteger, nullable=False),
     Column("needs", LargeBinary, nullable=False),
     Index("lines_by_limit", "blocked_on", "rank", "seq"),
 )
 
+# The permits that attempts hold. One of a rate limit has a period, and later a time to free.
 slots = Table(
     "slots",
     metadata,
@@ -245,13 +249,15 @@ workers = Table(
     Column("heartbeat", LargeBinary, nullable=False),
 )
 
-# What ended in each ten seconds of the last day.
+# Statistics: what ended in each ten seconds of the last day.
 tallies = Table(
     "tallies",
     metadata,
     Column("at", BigInteger, primary_key=True, autoincrement=False),
     Column("queue", Text, primary_key=True),
-    *(Column(name, BigInteger, nullable=False) for name in ("succeeded", "failed", "retried")),
+    Column("succeeded", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("retried", BigInteger, nullable=False),
     Column("ran", BigInteger, nullable=False),
     Column("run_time", Double, nullable=False),
     Column("waited", BigInteger, nullable=False),

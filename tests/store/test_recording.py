@@ -10,14 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker_sched import ConfigError, State
-from broker_sched.engine.record import Copy, DeadLetter, Report, record
+from broker_sched.engine.record import record
 from broker_sched.model.outcome import Error, Progress
 from broker_sched.protocol.events import Event
 from broker_sched.settings import load_settings
 from broker_sched.store import schema
 from broker_sched.store.database import Database
 from broker_sched.store.queries import job_status
-from tests.support.store import Bench
+from broker_sched.store.rows import Copy, DeadLetter, Report
+from tests.support.store import Store
 
 
 def use(work, **settings):
@@ -65,15 +66,15 @@ LIFE = [
 
 @pytest.fixture
 def status_after(database_url):
-    with Bench(database_url) as bench:
+    with Store(database_url) as store:
 
         def apply(batches):
-            with bench.scratch():
+            with store.scratch():
                 for batch in batches:
                     # The tracker reads a letter as a copy too.
                     copies = [LIFE[0] for r in batch if isinstance(r, DeadLetter)]
-                    bench.turn(record, [*copies, *batch])
-                return job_status.status(bench.connection, "a")
+                    store.run(record, [*copies, *batch])
+                return job_status.status(store.connection, "a")
 
         yield apply
 

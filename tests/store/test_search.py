@@ -7,7 +7,7 @@ from broker_sched.model.states import State
 from broker_sched.protocol.requests import ListDead
 from broker_sched.store.queries import search
 from broker_sched.store.schema import jobs
-from tests.support.store import Bench
+from tests.support.store import Store
 
 CHOICES = {
     "task": ["common"] * 20 + ["rare"],
@@ -29,8 +29,8 @@ def test_pages_add_up_to_exactly_what_matches(database_url, monkeypatch, most_sc
         | {name: dice.choice(values) for name, values in CHOICES.items()}
         for n in range(200)
     ]
-    with Bench(database_url) as bench, bench.scratch():
-        bench.connection.execute(jobs.insert(), rows)
+    with Store(database_url) as store, store.scratch():
+        store.connection.execute(jobs.insert(), rows)
         for _ in range(60):
             like = dice.choice(rows)
             equal = {n: like[n] for n in dice.sample(list(CHOICES), dice.randrange(4)) if like[n]}
@@ -48,7 +48,7 @@ def test_pages_add_up_to_exactly_what_matches(database_url, monkeypatch, most_sc
             )
             found = []
             while True:
-                page = search.page(bench.connection, wanted, state and State(state))
+                page = search.page(store.connection, wanted, state and State(state))
                 found += [job.id for job in page.jobs]
                 if (cursor := page.cursor) is None:
                     break

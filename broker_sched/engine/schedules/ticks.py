@@ -1,224 +1,228 @@
 """Turns the ticks of schedules into jobs and runs. A tick's id is fixed, so it makes just one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-import msgspec
-import sqlalchemy as sa
 from msgspec.structs import replace
 
-from broker_sched.engine import cancel as cancelling
-from broker_sched.engine import release
-from broker_sched.engine.release import PendingJob
+from broker_sched.engine import cancel
+from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import runs
-from broker_sched.model import codec, workflow
-from broker_sched.model import schedule as rules
-from broker_sched.model.schedule import ALLOW, QUEUE, REPLACE, SKIP, Schedule, tick_id
+from broker_sched.hooks import subjects
+from broker_sched.model import codec, transitions, workflow
+from broker_sched.model.outcome import failure
+from broker_sched.model.schedule import (
+    ALLOW,
+    QUEUE,
+    REPLACE,
+    SKIP,
+    TICK_PARAM,
+    Schedule,
+    catch_up,
+    tick_id,
+)
 from broker_sched.model.states import Reason, State
 from broker_sched.model.times import spell
+from broker_sched.protocol.headers import read_traceparent
 from broker_sched.protocol.requests import PickJob
-from broker_sched.store.schema import jobs, schedules, ticks
-from broker_sched.store.schema import runs as run_rows
-from broker_sched.store.sql import Bulk, Row, among, each, skip_existing
+from broker_sched.store.queries import jobs, schedules
+from broker_sched.store.queries import runs as stored_runs
+from broker_sched.store.queries.schedules import Advance, TickState, read_schedule
+from broker_sched.store.rows import PendingJob
+from broker_sched.store.sql import DATABASE_FAULTS, Row, cause_of
 
 log = logging.getLogger("broker_sched.server")
 
-read_schedule = msgspec.json.Decoder(Schedule).decode
-
-Tick = tuple[Schedule, float]
-
-_STARTED, _QUEUED, _HELD = "started", "queued", "held"
-_CHUNK = 1000
-_due = sa.select(schedules.c.name, schedules.c.next_at, schedules.c.spec)
-_due = (
-    _due.where(schedules.c.next_at <= sa.bindparam("now"))
-    .order_by(schedules.c.next_at)
-    .limit(_CHUNK)
-)
-_named = schedules.c.name == sa.bindparam("schedule")
-_move_on = (
-    schedules.update()
-    .where(_named)
-    .values(
-        next_at=sa.bindparam("following"),
-        last_tick=sa.func.coalesce(sa.bindparam("latest", type_=sa.Double), schedules.c.last_tick),
-    )
-)
-_open = Bulk(ticks, on_conflict=skip_existing)
+_MOST_SCHEDULES = 1000
+_OVERLAPPED = failure(Reason.OVERLAP, "the tick before had not ended")
 
 
-def fire_due(turn: UnitOfWork, missed_before: float) -> None:
-    """A tick before `missed_before` is one that no server was there for."""
-    _fire_or_pause(turn, turn.connection.execute(_due, {"now": turn.now}).all(), missed_before)
+class Tick(NamedTuple):
+    schedule: Schedule
+    at: float
+
+    @property
+    def id(self) -> str:
+        """The id of the tick's job or run."""
+        return tick_id(self.schedule.name, self.at)
 
 
-def _fire_or_pause(turn: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
-    """A schedule that cannot fire must not stop the others, nor the clock."""
-    try:
-        with turn.undone_on_error():
-            _fire_rows(turn, rows, missed_before)
-    except (sa.exc.OperationalError, sa.exc.InterfaceError):
-        raise  # The database's fault.
-    except Exception as error:
-        if len(rows) > 1:
-            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                _fire_or_pause(turn, half, missed_before)
-            return
-        cause = str(getattr(error, "orig", error)).partition("\n")[0]
-        log.error("schedule %r cannot fire, and is paused: %s", rows[0].name, cause)
-        pause = schedules.update().where(_named).values(paused=True, next_at=None)
-        turn.connection.execute(pause, {"schedule": rows[0].name})
+def fire_due(work: UnitOfWork, missed_before: float) -> None:
+    """Fires the schedules that are due. No server was there for a tick before `missed_before`."""
+    _fire_or_pause(work, schedules.due(work.connection, work.now, _MOST_SCHEDULES), missed_before)
 
 
-def _fire_rows(turn: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
-    fired: list[Tick] = []
-    moves = []
-    for name, next_at, spec in rows:
-        schedule = read_schedule(spec)
-        missed, due, following = rules.catch_up(schedule, next_at, missed_before, turn.now)
-        if missed:
-            fire(turn, [(schedule, tick) for tick in missed], in_line=True)
-        turn.lateness += (turn.now - tick for tick in due)
-        fired += [(schedule, tick) for tick in due]
-        latest = max(missed + due, default=None)
-        moves.append({"schedule": name, "following": turn.due(following), "latest": latest})
-    if moves:
-        turn.connection.execute(_move_on, moves)
-    fire(turn, fired)
+def fire(work: UnitOfWork, ticks: Sequence[Tick], *, are_past: bool = False) -> list[str]:
+    """Fires the ticks that have not fired before, and returns their ids.
 
-
-def fire(turn: UnitOfWork, wanted: Sequence[Tick], *, in_line: bool = False) -> list[str]:
-    """Returns the ids that are new. Past ticks go `in_line`, or they would oust each other."""
-    ids = [tick_id(schedule.name, tick) for schedule, tick in wanted]
-    known = {
-        found
-        for table in (jobs, run_rows)
-        for (found,) in each(turn.connection, sa.select(table.c.id).where(among(table.c.id)), ids)
-    }
-    unhindered = []
-    for (schedule, tick), its_id in zip(wanted, ids, strict=True):
-        if its_id in known:
-            continue
+    Where overlap matters, past ticks run one after another, or each would skip or replace the last.
+    """
+    ids = [tick.id for tick in ticks]
+    known = {job.id for job in jobs.get(work.connection, ids)}
+    known |= stored_runs.existing(work.connection, ids)
+    new = [tick for tick, its_id in zip(ticks, ids, strict=True) if its_id not in known]
+    independent = []
+    for tick in new:
+        schedule = tick.schedule
         if schedule.overlap == ALLOW and schedule.after_each is None:
-            unhindered.append((schedule, tick))
+            independent.append(tick)
+        elif are_past or schedule.after_each is not None:
+            _fire_by_overlap_rule(work, tick, QUEUE)
         else:
-            is_queued = in_line or schedule.after_each is not None
-            _fire_with_care(turn, schedule, tick, QUEUE if is_queued else schedule.overlap)
-    _start(turn, unhindered)
+            _fire_by_overlap_rule(work, tick, schedule.overlap)
+    _start(work, independent)
     return [its_id for its_id in ids if its_id not in known]
 
 
-def tick_ended(turn: UnitOfWork, name: str, tick: float) -> None:
-    this = ticks.c.schedule == name, ticks.c.tick == tick
-    if turn.connection.execute(ticks.delete().where(*this)).rowcount:
-        go_on(turn, name)
+def tick_ended(work: UnitOfWork, name: str, at: float) -> None:
+    if schedules.remove_tick(work.connection, name, at):
+        _continue_if_idle(work, name)
 
 
-def go_on(turn: UnitOfWork, name: str) -> None:
-    """Starts what waits for the schedule's last tick to end, if that has."""
-    if is_under_way(turn, name):
-        return
-    row = turn.connection.execute(schedules.select().where(_named), {"schedule": name}).one()
-    schedule = read_schedule(row.spec)
-    if (tick := _first(turn, name, _QUEUED)) is not None:
-        this = ticks.c.schedule == name, ticks.c.tick == tick
-        turn.connection.execute(ticks.update().where(*this).values(state=_STARTED))
-        for table in (jobs, run_rows):  # The schedule may have been edited since.
-            turn.connection.execute(table.delete().where(table.c.id == tick_id(name, tick)))
-        _start(turn, [(schedule, tick)])
-    elif schedule.after_each is not None and not row.paused and row.next_at is None:
-        values = {"following": turn.due(turn.now + schedule.after_each), "latest": None}
-        turn.connection.execute(_move_on, values | {"schedule": name})
+def set_held(work: UnitOfWork, name: str, is_held: bool) -> None:
+    """Holds a schedule's queued ticks for a pause, or lets them go. A later backfill still runs."""
+    if is_held:
+        schedules.change_ticks(work.connection, name, old=TickState.QUEUED, new=TickState.HELD)
+    else:
+        schedules.change_ticks(work.connection, name, old=TickState.HELD, new=TickState.QUEUED)
+    _continue_if_idle(work, name)
 
 
-def hold_line(turn: UnitOfWork, name: str, is_paused: bool) -> None:
-    """A pause holds the ticks that are in line. A backfill during the pause still runs."""
-    before, after = (_QUEUED, _HELD) if is_paused else (_HELD, _QUEUED)
-    those = ticks.c.schedule == name, ticks.c.state == before
-    turn.connection.execute(ticks.update().where(*those).values(state=after))
-    go_on(turn, name)
+def drop_all(work: UnitOfWork, names: Collection[str]) -> None:
+    """Cancels the ticks of these schedules that wait, and forgets those that have started."""
+    for row in schedules.remove_all_ticks(work.connection, names):
+        if row.state != TickState.STARTED:
+            _cancel(work, tick_id(row.schedule, row.tick))
 
 
-def drop_lines(turn: UnitOfWork, names: set[str]) -> None:
-    """Cancels the ticks that are in line, and forgets those under way."""
-    dropped = ticks.delete().where(among(ticks.c.schedule)).returning(*ticks.c)
-    for name, tick, state in each(turn.connection, dropped, names):
-        if state != _STARTED:
-            _cancel(turn, tick_id(name, tick))
+def is_running(work: UnitOfWork, name: str) -> bool:
+    """Whether a tick of this schedule has started and not ended, if overlap matters to it."""
+    return schedules.first_tick(work.connection, name, TickState.STARTED) is not None
 
 
-def is_under_way(turn: UnitOfWork, name: str) -> bool:
-    return _first(turn, name, _STARTED) is not None
+def _fire_or_pause(work: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
+    """Finds a schedule that cannot fire by halving, and pauses it so that it stops no other."""
+    try:
+        with work.savepoint():
+            _fire_schedules(work, rows, missed_before)
+    except DATABASE_FAULTS:
+        raise
+    except Exception as error:
+        if len(rows) == 1:
+            log.error("schedule %r cannot fire, and is paused: %s", rows[0].name, cause_of(error))
+            schedules.set_paused(work.connection, rows[0].name, is_paused=True, next_at=None)
+        else:
+            middle = len(rows) // 2
+            _fire_or_pause(work, rows[:middle], missed_before)
+            _fire_or_pause(work, rows[middle:], missed_before)
 
 
-def _first(turn: UnitOfWork, name: str, state: str) -> float | None:
-    query = sa.select(sa.func.min(ticks.c.tick)).where(
-        ticks.c.schedule == name, ticks.c.state == state
-    )
-    first: float | None = turn.connection.scalar(query)
-    return first
+def _fire_schedules(work: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
+    due_ticks: list[Tick] = []
+    advances = []
+    for row in rows:
+        schedule = read_schedule(row.spec)
+        missed, due, next_at = catch_up(schedule, row.next_at, missed_before, work.now)
+        if missed:
+            fire(work, [Tick(schedule, at) for at in missed], are_past=True)
+        due_ticks += [Tick(schedule, at) for at in due]
+        if next_at is not None:
+            work.wake_clock_at(next_at)
+        advances.append(Advance(row.name, next_at, last_tick=max(missed + due, default=None)))
+    work.tick_delays += [work.now - tick.at for tick in due_ticks]
+    schedules.advance(work.connection, advances)
+    fire(work, due_ticks)
 
 
-def _fire_with_care(turn: UnitOfWork, schedule: Schedule, tick: float, overlap: str) -> None:
-    name = schedule.name
-    running = _first(turn, name, _STARTED)
+def _fire_by_overlap_rule(work: UnitOfWork, tick: Tick, overlap: str) -> None:
+    name = tick.schedule.name
+    running = schedules.first_tick(work.connection, name, TickState.STARTED)
     if running is not None and overlap == SKIP:
-        _record(turn, schedule, tick, State.SKIPPED)
+        _record_unstarted(work, tick, State.SKIPPED)
+    elif running is not None and overlap != REPLACE:
+        schedules.add_tick(work.connection, name, tick.at, TickState.QUEUED)
+        _record_unstarted(work, tick, State.WAITING)
+    else:
+        if running is not None:
+            schedules.remove_tick(work.connection, name, running)
+            _cancel(work, tick_id(name, running))
+        schedules.add_tick(work.connection, name, tick.at, TickState.STARTED)
+        _start(work, [tick])
+
+
+def _continue_if_idle(work: UnitOfWork, name: str) -> None:
+    """Starts the next queued tick, or the delay of `after_each`, unless a tick is running."""
+    if is_running(work, name):
         return
-    if running is not None and overlap == REPLACE:
-        turn.connection.execute(
-            ticks.delete().where(ticks.c.schedule == name, ticks.c.tick == running)
+    row = schedules.get(work.connection, name)
+    schedule = read_schedule(row.spec)
+    queued = schedules.first_tick(work.connection, name, TickState.QUEUED)
+    if queued is not None:
+        # The tick is built anew, since the schedule may have been edited while it waited.
+        schedules.start_queued_tick(work.connection, name, queued)
+        _start(work, [Tick(schedule, queued)])
+    elif schedule.after_each is not None and not row.paused and row.next_at is None:
+        next_at = work.wake_clock_at(work.now + schedule.after_each)
+        schedules.advance(work.connection, [Advance(name, next_at)])
+
+
+def _cancel(work: UnitOfWork, its_id: str) -> None:
+    if stored_runs.existing(work.connection, [its_id]):
+        cancel.cancel_run(work, its_id)
+    else:
+        cancel.cancel_job(work, PickJob(its_id))
+
+
+def _record_unstarted(work: UnitOfWork, tick: Tick, state: State) -> None:
+    """Gives a skipped or waiting tick its job or run, which can be awaited or cancelled."""
+    is_skipped = state is State.SKIPPED
+    if tick.schedule.workflow is not None:
+        stored_runs.insert(
+            work.connection,
+            id=tick.id,
+            name=tick.schedule.workflow.name,
+            schedule=tick.schedule.name,
+            tick=tick.at,
+            state=str(state),
+            verdict=str(state),
+            generation=1,
+            open_steps=0,
+            submitted_at=work.now,
+            finished_at=work.now if is_skipped else None,
+            meta=b"null",
+            params=b"{}",
         )
-        _cancel(turn, tick_id(name, running))
-        running = None
-    _open.run(turn.connection, [(name, tick, _STARTED if running is None else _QUEUED)])
-    if running is None:
-        _start(turn, [(schedule, tick)])
+    elif is_skipped:
+        apply(work, transitions.SKIP, [_job_of(work, tick)], _OVERLAPPED)
     else:
-        _record(turn, schedule, tick, State.WAITING)
+        apply(work, transitions.HOLD, [_job_of(work, tick)])
 
 
-def _cancel(turn: UnitOfWork, its_id: str) -> None:
-    if turn.connection.scalar(sa.select(run_rows.c.id).where(run_rows.c.id == its_id)):
-        runs.cancel(turn, its_id)
-    else:
-        cancelling.cancel_job(turn, PickJob(its_id))
+def _start(work: UnitOfWork, ticks: Sequence[Tick]) -> None:
+    started = [_job_of(work, tick) for tick in ticks if tick.schedule.job is not None]
+    if work.plugins.watch("before_tick"):
+        for job in started:
+            job.traceparent = _traceparent_from_plugins(work, job)
+    apply(work, transitions.ADMIT, started)
+    for tick in ticks:
+        if (template := tick.schedule.workflow) is not None:
+            params = template.params | {TICK_PARAM: spell(tick.at)}
+            data = replace(template, id=tick.id, params=params)
+            runs.submit(work, data, workflow.check(data), schedule=tick.schedule.name, tick=tick.at)
 
 
-def _record(turn: UnitOfWork, schedule: Schedule, tick: float, state: State) -> None:
-    """A tick that does not start now has a record too, which can be awaited or cancelled."""
-    its_id, is_skipped = tick_id(schedule.name, tick), state is State.SKIPPED
-    if schedule.workflow is None:
-        release.write(turn, [_job(turn, schedule, tick)])
-        if is_skipped:
-            release.end(turn, [its_id], state, Reason.OVERLAP, "the tick before had not ended")
-        return
-    turn.connection.execute(
-        run_rows.insert(),
-        {"id": its_id, "name": schedule.workflow.name, "schedule": schedule.name, "tick": tick}
-        | {"state": str(state), "verdict": str(state), "generation": 1, "open_steps": 0}
-        | {"submitted_at": turn.now, "finished_at": turn.now if is_skipped else None}
-        | {"meta": b"null", "params": b"{}"},
+def _job_of(work: UnitOfWork, tick: Tick) -> PendingJob:
+    assert tick.schedule.job is not None
+    job_id = tick.id
+    job = replace(tick.schedule.job, id=job_id)
+    return PendingJob.of(
+        job, job_id, work.now, schedule=tick.schedule.name, tick=tick.at, body=codec.encode(job)
     )
 
 
-def _start(turn: UnitOfWork, started: Sequence[Tick]) -> None:
-    rows = [_job(turn, *entry) for entry in started if entry[0].job]
-    if turn.spans is not None:
-        for row in rows:
-            row.traceparent = turn.spans.tick(str(row.schedule), row.queue, row.id, row.task)
-    release.advance(turn, rows)
-    for schedule, tick in started:
-        if schedule.workflow is not None:
-            params = schedule.workflow.params | {rules.TICK_PARAM: spell(tick)}
-            data = replace(schedule.workflow, id=tick_id(schedule.name, tick), params=params)
-            runs.submit(turn, data, workflow.check(data), schedule.name, tick)
-
-
-def _job(turn: UnitOfWork, schedule: Schedule, tick: float) -> PendingJob:
-    assert schedule.job is not None
-    job = replace(schedule.job, id=tick_id(schedule.name, tick))
-    return release.held(
-        job, str(job.id), turn.now, schedule=schedule.name, tick=tick, body=codec.encode(job)
-    )
+def _traceparent_from_plugins(work: UnitOfWork, job: PendingJob) -> str | None:
+    subject = subjects.Tick(id=job.id, schedule=str(job.schedule), task=job.task, queue=job.queue)
+    work.plugins.tell("before_tick", subject)
+    return read_traceparent(subject.traceparent)

@@ -42,7 +42,7 @@ _READERS: dict[str, codec.Reader[Any]] = {
 
 
 async def carry_out(context: Context, op: str, params: bytes) -> Any:
-    """Raises `RequestFailed` with the code for the answer."""
+    """Checks the parameters and runs the operation. Any refusal is a `RequestFailed`."""
     if op not in OPERATIONS:
         hint = nearest(op, OPERATIONS)
         raise RequestFailed(f"there is no operation {op[:100]!r}{hint}", "unknown_op")

@@ -21,12 +21,16 @@ from broker_sched.store.database import Database
 
 log = logging.getLogger("broker_sched.server")
 
+_CATCH_UP_SECONDS = 5
+
 
 class Caller(NamedTuple):
+    """Who sent the request that is being carried out."""
+
     name: str
     """For the log of changes."""
     headers: dict[Any, Any] | None = None
-    """With its trace, if it has one."""
+    """The request's headers, which carry the caller's trace if it has one."""
 
 
 CALLER: ContextVar[Caller] = ContextVar("broker_sched.caller")
@@ -38,7 +42,7 @@ def log_change(what: str, *values: object) -> None:
 
 @dataclass
 class Context:
-    """It outlives connections, so that the store can be read while the broker is away."""
+    """The parts of a server. They outlive a connection, so reads work while the broker is away."""
 
     name: str
     names: Names
@@ -52,25 +56,26 @@ class Context:
     carry_out: Callable[[str, bytes], Awaitable[Any]]
     broker: BrokerSession | None = None
 
-    async def caught_up(self) -> None:
+    async def catch_up(self) -> None:
+        """Waits, for any time, until all that the broker has confirmed so far is recorded."""
         if self.broker is None:
             raise ConnectionLost("the server is not connected")
-        await self.broker.tracker.caught_up()
+        await self.broker.tracker.catch_up()
 
-    async def catch_up(self) -> None:
-        """Before an answer that rests on a job not being there."""
+    async def catch_up_or_refuse(self) -> None:
+        """For an answer that rests on a job not being in the store."""
         try:
-            await asyncio.wait_for(self.caught_up(), 5)
+            await asyncio.wait_for(self.catch_up(), _CATCH_UP_SECONDS)
         except TimeoutError:
             raise RequestFailed(
                 "the tracker is behind, so the server cannot tell yet; try again", "unavailable"
             ) from None
 
-    async def freshen(self, seconds: float = 0.1) -> None:
-        """So that an answer covers what was just submitted, unless the tracker is far behind."""
+    async def try_to_catch_up(self, seconds: float = 0.1) -> None:
+        """Lets an answer cover what was just submitted, unless the tracker is far behind."""
         if self.broker is not None and self.broker.tracker.lag < max(seconds, 1):
             with contextlib.suppress(TimeoutError, ConnectionLost):
-                await asyncio.wait_for(self.caught_up(), seconds)
+                await asyncio.wait_for(self.catch_up(), seconds)
 
     async def depths(self, queues: Iterable[str]) -> dict[str, int]:
         return await self.broker.depths(queues) if self.broker else {}

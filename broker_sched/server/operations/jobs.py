@@ -1,4 +1,4 @@
-"""`jobs.*`"""
+"""The operations `jobs.*`."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,16 @@ from typing import Any
 
 from broker_sched.builtin import tracing
 from broker_sched.client.submitting import each_of
-from broker_sched.engine import bulk as changing
-from broker_sched.engine import timers as timing
-from broker_sched.engine.workflows import runs
+from broker_sched.engine import timers
+from broker_sched.engine.bulk import replay_job
+from broker_sched.engine.cancel import cancel_job
 from broker_sched.loops import first_of
 from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.job import Job
 from broker_sched.model.states import State
 from broker_sched.model.status import JobStatus
+from broker_sched.model.transitions import REPLAY
 from broker_sched.protocol.requests import (
     AllSubmitted,
     Cancelled,
@@ -33,11 +34,10 @@ from broker_sched.protocol.requests import (
     WaitForJobs,
 )
 from broker_sched.server.operations import bulk
-from broker_sched.server.operations import resend as resending
 from broker_sched.server.operations.context import CALLER, Context, log_change
+from broker_sched.server.operations.resend import resend_lost
 from broker_sched.store.database import StoreUnavailable
-from broker_sched.store.queries import job_status as reading
-from broker_sched.store.queries import search as searching
+from broker_sched.store.queries import job_status, jobs, search
 
 
 async def submit(context: Context, params: Job) -> Submitted:
@@ -60,9 +60,9 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
     held = [job_id for job_id, message in envelopes if message.exchange == context.names.admit]
     known: dict[str, Submitted] = {}
     if held:
-        await context.freshen(2)
+        await context.try_to_catch_up(2)
         with contextlib.suppress(StoreUnavailable):  # They are safe in the broker all the same.
-            known = await context.database.read(reading.submitted, held)
+            known = await context.database.read(job_status.submitted, held)
     states = dict.fromkeys(held, State.WAITING)
     return AllSubmitted(
         [known.get(its) or Submitted(its, states.get(its, State.QUEUED)) for its, _ in envelopes]
@@ -72,9 +72,9 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
 async def get(context: Context, params: GetJob) -> JobStatus:
     if params.wait:
         await wait(context, WaitForJobs([params.id], params.wait))
-    if (status := await context.database.read(reading.status, params.id)) is None:
-        await context.catch_up()
-        status = await context.database.read(reading.status, params.id)
+    if (status := await context.database.read(job_status.status, params.id)) is None:
+        await context.catch_up_or_refuse()
+        status = await context.database.read(job_status.status, params.id)
     if status is None:
         raise JobNotFound(f"there is no job {params.id!r}")
     return status
@@ -87,14 +87,14 @@ async def wait(context: Context, params: WaitForJobs) -> Finished:
 
     async def catch_up() -> None:
         nonlocal is_caught_up
-        await context.caught_up()
+        await context.catch_up()
         is_caught_up = True
 
     with context.waiters.watching(params.ids) as ended:
         while True:
             ended.clear()
             is_sure = is_caught_up
-            found = await context.database.read(reading.finished, params.ids)
+            found = await context.database.read(job_status.finished, params.ids)
             if found.jobs or (found.missing and is_sure):
                 return Finished(found.jobs, found.missing if is_sure else [], found.aliases)
             try:
@@ -105,13 +105,13 @@ async def wait(context: Context, params: WaitForJobs) -> Finished:
 
 
 async def list_(context: Context, params: ListJobs) -> Page:
-    await context.freshen()
-    return await context.database.read(searching.page, params, params.state)
+    await context.try_to_catch_up()
+    return await context.database.read(search.page, params, params.state)
 
 
 async def cancel(context: Context, params: PickJob) -> Cancelled:
-    await context.freshen(2)
-    answer = await context.transactions.run(runs.cancel_job_or_fan_out, params)
+    await context.try_to_catch_up(2)
+    answer = await context.transactions.run(cancel_job, params)
     log_change("cancel of job %r: %s", params.id or (params.task, params.key), answer.outcome)
     return answer
 
@@ -119,31 +119,34 @@ async def cancel(context: Context, params: PickJob) -> Cancelled:
 async def cancel_many(context: Context, params: ChangeJobs) -> Changed:
     if params.state is not None and params.state.is_final:
         raise RequestFailed(f"a job that is {params.state} cannot be cancelled - at `$.state`")
-    return await bulk.apply(context, bulk.CANCEL, params, [params.state])
+    return await bulk.change_all(context, bulk.CANCEL, params, [params.state])
 
 
 async def retry(context: Context, params: PickJob) -> JobStatus:
-    await context.catch_up()
-    job_id = await context.transactions.run(changing.retry_job, params)
+    await context.catch_up_or_refuse()
+    job_id = await context.transactions.run(replay_job, params)
     log_change("retried job %r", job_id)
     return await get(context, GetJob(job_id))
 
 
 async def retry_many(context: Context, params: ChangeJobs) -> Changed:
     """Somebody meant each cancel, so cancelled jobs are taken only by id or by their state."""
-    if params.state not in (None, *changing.RETRYABLE):
+    if params.state is None:
+        states = REPLAY.sources if params.ids else (State.FAILED,)
+    elif params.state in REPLAY.sources:
+        states = (params.state,)
+    else:
         raise RequestFailed("only failed or cancelled jobs can be retried - at `$.state`")
-    states = changing.RETRYABLE if params.ids else [State.FAILED]
-    return await bulk.apply(context, bulk.RETRY, params, [params.state] if params.state else states)
+    return await bulk.change_all(context, bulk.REPLAY, params, states)
 
 
 async def resend(context: Context, params: ResendJobs) -> Changed:
-    return await resending.resend(context, params)
+    return await resend_lost(context, params)
 
 
 async def move(context: Context, params: MoveJob) -> JobStatus:
-    if await context.database.read(reading.find, params) is None:
-        await context.catch_up()
-    job_id = await context.transactions.run(timing.move, params)
+    if await context.database.read(jobs.find, params) is None:
+        await context.catch_up_or_refuse()
+    job_id = await context.transactions.run(timers.move, params)
     log_change("moved job %r", job_id)
     return await get(context, GetJob(job_id))

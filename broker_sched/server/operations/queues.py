@@ -1,19 +1,19 @@
-"""`queues.*`"""
+"""The operations `queues.*`."""
 
-from broker_sched.engine import cancel as cancelling
+from broker_sched.engine.notices import set_queue_paused
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.job import read_queue_name
 from broker_sched.protocol.fleet import QueueStatus
 from broker_sched.protocol.requests import Nothing, PickByName, Queues
 from broker_sched.server.operations import workers
 from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store.queries import run_status as overview
+from broker_sched.store.queries import notices
 
 _MOST_QUEUES = 1000
 
 
 async def list_(context: Context, params: Nothing) -> Queues:
-    await context.freshen()
+    await context.try_to_catch_up()
     return Queues(await _statuses(context, None))
 
 
@@ -30,17 +30,18 @@ async def _set_paused(context: Context, params: PickByName, is_paused: bool) -> 
         name = read_queue_name(params.name)
     except ValueError as error:
         raise RequestFailed(str(error)) from None
-    await context.transactions.run(cancelling.set_paused, name, is_paused)
+    await context.transactions.run(set_queue_paused, name, is_paused)
     log_change("%s queue %r", "paused" if is_paused else "resumed", name)
     return (await _statuses(context, name))[0]
 
 
 async def _statuses(context: Context, only: str | None) -> list[QueueStatus]:
-    paused = await context.database.read(overview.paused_queues)
+    paused = await context.database.read(notices.paused_queues)
     counts = await context.counts.by_queue.get()
     fleet = [w for w in (await workers.list_(context, Nothing())).workers if w.state == "live"]
-    # Those that a publisher may have made up come last.
-    known = [*context.queues, *(q for worker in fleet for q in worker.queues), *paused, *counts]
+    served = [queue for worker in fleet for queue in worker.queues]
+    # The queues that only jobs name come last, since a publisher can make up any number of them.
+    known = [*context.queues, *served, *paused, *counts]
     names = [only] if only else sorted(list(dict.fromkeys(known))[:_MOST_QUEUES])
     depths = await context.depths(context.names.queue(n) for n in names if len(n.encode()) <= 100)
     found = {

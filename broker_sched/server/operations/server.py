@@ -1,4 +1,4 @@
-"""`server.*`"""
+"""The operations `server.*`."""
 
 import time
 
@@ -7,7 +7,7 @@ from broker_sched.model.times import moment
 from broker_sched.protocol.fleet import ServerStatus, Stats
 from broker_sched.protocol.requests import GetStats, Nothing
 from broker_sched.server.operations.context import Context
-from broker_sched.store.queries import stats as tallies
+from broker_sched.store.queries.stats import read as read_stats
 
 
 async def get(context: Context, params: Nothing) -> ServerStatus:
@@ -27,6 +27,6 @@ async def get(context: Context, params: Nothing) -> ServerStatus:
 
 
 async def stats(context: Context, params: GetStats) -> Stats:
-    await context.freshen()
+    await context.try_to_catch_up()
     counts = await context.counts.by_state.get()
-    return await context.database.read(tallies.stats, params, time.time(), counts)
+    return await context.database.read(read_stats, params, time.time(), counts)

@@ -1,4 +1,4 @@
-"""`workers.*`"""
+"""The operations `workers.*`."""
 
 import asyncio
 import contextlib
@@ -12,5 +12,5 @@ from broker_sched.store.queries import workers
 async def list_(context: Context, params: Nothing) -> Workers:
     if context.broker is not None:
         with contextlib.suppress(TimeoutError, ConnectionLost):
-            await asyncio.wait_for(context.broker.roster.feed.settled(), 0.1)
-    return Workers(await context.database.read(workers.listed))
+            await asyncio.wait_for(context.broker.worker_registry.flush(), 0.1)
+    return Workers(await context.database.read(workers.statuses))

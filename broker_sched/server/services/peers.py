@@ -18,32 +18,35 @@ from broker_sched.store.sql import chunks
 _MOST_UNCONFIRMED = 100
 
 
-class _Word(msgspec.Struct, omit_defaults=True):
+class _PeerMessage(msgspec.Struct, omit_defaults=True):
+    """Names jobs and runs that have ended, asks all trackers to flush, or says that one has."""
+
     sender: str
     ended: Sequence[str] = ()
     ask: str | None = None
     answer: str | None = None
 
 
-_read_word = msgspec.json.Decoder(_Word).decode
+_read_message = msgspec.json.Decoder(_PeerMessage).decode
 
 
 class Peers:
     def __init__(
         self,
+        *,
         channel: Channel,
         names: Names,
         publisher: Publisher,
-        on_ended: Callable[[Sequence[str]], None],
-        caught_up_here: Callable[[], Awaitable[None]],
+        on_finished: Callable[[Sequence[str]], None],
+        flush_tracker: Callable[[], Awaitable[None]],
     ) -> None:
         self._name = secrets.token_hex(8)
         self._channel = channel
         self._names = names
         self._publisher = publisher
-        self._on_ended = on_ended
-        self._caught_up_here = caught_up_here
-        self._chores = BackgroundTasks()
+        self._on_finished = on_finished
+        self._flush_tracker = flush_tracker
+        self._tasks = BackgroundTasks()
         self._questions: dict[str, tuple[set[str], asyncio.Event]] = {}
 
     async def run(self) -> None:
@@ -55,51 +58,54 @@ class Peers:
                 channel.pika.queue_declare, queue, exclusive=True, arguments=arguments
             )
             await channel.call(channel.pika.queue_bind, queue, self._names.peers)
-            await channel.call(channel.pika.basic_consume, queue, self._on_word, auto_ack=True)
+            await channel.call(channel.pika.basic_consume, queue, self._on_message, auto_ack=True)
             await channel.until_lost()
         finally:
-            await self._chores.cancel()
+            await self._tasks.cancel()
 
-    def tell_ended(self, ids: Sequence[str]) -> None:
-        if len(self._chores) < _MOST_UNCONFIRMED:
+    def announce_finished(self, ids: Sequence[str]) -> None:
+        if len(self._tasks) < _MOST_UNCONFIRMED:
             for chunk in chunks(ids, 10_000):
-                self._chores.start(self._say(_Word(self._name, chunk)))
+                self._tasks.start(self._broadcast(_PeerMessage(self._name, chunk)))
 
-    async def caught_up(self) -> None:
-        """Returns once every other tracker has committed what it holds. A frozen one delays it."""
+    async def flush_others(self) -> None:
+        """Returns once the other trackers have committed what they hold. It has no deadline."""
         question = secrets.token_hex(8)
-        answered, news = self._questions[question] = set[str](), asyncio.Event()
+        answered, has_new_answer = self._questions[question] = set[str](), asyncio.Event()
         try:
             while len(answered) < (others := await self._count_others()):
-                await self._say(_Word(self._name, ask=question))
-                while len(answered) < others and await wait_for(news, 1):
-                    news.clear()
+                await self._broadcast(_PeerMessage(self._name, ask=question))
+                while len(answered) < others and await wait_for(has_new_answer, 1):
+                    has_new_answer.clear()
         finally:
             del self._questions[question]
 
     async def _count_others(self) -> int:
-        """Each server has one consumer of requests. The tracker's number varies."""
+        """Counts the other servers by their consumers of requests, of which each has exactly one."""
         declare = self._channel.pika.queue_declare
         found = await self._channel.call(declare, self._names.control, passive=True)
         return int(found.consumer_count) - 1
 
-    def _on_word(self, *delivery: Any) -> None:
+    def _on_message(self, *delivery: Any) -> None:
         try:
-            word = _read_word(delivery[-1])
+            message = _read_message(delivery[-1])
         except (ValueError, RecursionError):
             return
-        if word.sender == self._name:
+        if message.sender == self._name:
             return
-        self._on_ended(word.ended)
-        if word.ask is not None:
-            self._chores.start(self._answer(word.ask))
-        if waiting := self._questions.get(word.answer or ""):
-            waiting[0].add(word.sender)
-            waiting[1].set()
+        self._on_finished(message.ended)
+        if message.ask is not None:
+            self._tasks.start(self._answer(message.ask))
+        if waiting := self._questions.get(message.answer or ""):
+            answered, has_new_answer = waiting
+            answered.add(message.sender)
+            has_new_answer.set()
 
     async def _answer(self, question: str) -> None:
-        await self._caught_up_here()
-        await self._say(_Word(self._name, answer=question))
+        await self._flush_tracker()
+        await self._broadcast(_PeerMessage(self._name, answer=question))
 
-    async def _say(self, word: _Word) -> None:
-        await self._publisher.send([Message(self._names.peers, "", codec.encode(word), {}, True)])
+    async def _broadcast(self, message: _PeerMessage) -> None:
+        await self._publisher.send(
+            [Message(self._names.peers, "", codec.encode(message), {}, best_effort=True)]
+        )

@@ -19,41 +19,42 @@ from broker_sched.server.operations.context import CALLER, Caller, Context
 log = logging.getLogger("broker_sched.server")
 
 _PREFETCH = 64
-_MOST_OPEN = 10_000
+_MOST_IN_PROGRESS = 10_000
 _REQUEST = codec.Reader(Request, "request")
 
 
-class Control:
+class Responder:
     def __init__(self, channel: Channel, context: Context, publisher: Publisher) -> None:
         self._channel = channel
         self._context = context
         self._publisher = publisher
-        self._open = BackgroundTasks()
+        self._in_progress = BackgroundTasks()
 
-    async def run(self, queue: str) -> None:
+    async def run(self) -> None:
         try:
-            await self._channel.consume(queue, self._on_message, _PREFETCH)
+            await self._channel.consume(self._context.names.control, self._on_message, _PREFETCH)
             await self._channel.until_lost()
         finally:
-            await self._open.cancel()
+            await self._in_progress.cancel()
 
     def _on_message(
         self, _: object, method: Any, properties: pika.BasicProperties, body: bytes
     ) -> None:
-        self._open.start(self._serve(method.delivery_tag, properties, body))
+        self._in_progress.start(self._serve(method.delivery_tag, properties, body))
 
-    async def _serve(self, tag: int, asked: pika.BasicProperties, body: bytes) -> None:
+    async def _serve(self, tag: int, properties: pika.BasicProperties, body: bytes) -> None:
         is_acked = False
         try:
             request = _REQUEST.read(body, LARGEST_REQUEST)
-            # A read may wait long and is simply asked again; a change has to outlive a crash.
+            # A read is acknowledged at once: it may wait long, and its client can ask again.
+            # A change is acknowledged last, so that it outlives a crash.
             if request.op in OPERATIONS and OPERATIONS[request.op].reads_only:
-                if len(self._open) > _MOST_OPEN:
+                if len(self._in_progress) > _MOST_IN_PROGRESS:
                     raise RequestFailed("the server has too many open requests", "unavailable")
-                is_acked = self._ack(tag)
-            CALLER.set(
-                Caller(f"AMQP user {asked.user_id!r}" if asked.user_id else "AMQP", asked.headers)
-            )
+                self._ack(tag)
+                is_acked = True
+            who = f"AMQP user {properties.user_id!r}" if properties.user_id else "AMQP"
+            CALLER.set(Caller(who, properties.headers))
             result = await carry_out(self._context, request.op, bytes(request.params) or b"{}")
             response = Response(msgspec.Raw(codec.encode(result)))
         except InvalidJob as error:
@@ -67,11 +68,10 @@ class Control:
             return
         if not is_acked:
             self._ack(tag)
-        if asked.reply_to:
-            answer = reply(asked.reply_to, asked.correlation_id, codec.encode(response))
+        if properties.reply_to:
+            answer = reply(properties.reply_to, properties.correlation_id, codec.encode(response))
             await self._publisher.send([answer])
 
-    def _ack(self, tag: int) -> bool:
+    def _ack(self, tag: int) -> None:
         if self._channel.is_open:
             self._channel.pika.basic_ack(tag)
-        return True

@@ -1,4 +1,7 @@
-"""Commits whatever has arrived in one transaction, and then acknowledges it."""
+"""Records copies, events and dead letters.
+
+It commits whatever has arrived in one transaction, and only then acknowledges it.
+"""
 
 import logging
 import time
@@ -9,80 +12,100 @@ from broker_sched.amqp.topology import Names
 from broker_sched.engine.record import Record, record
 from broker_sched.loops import first_of
 from broker_sched.server.batch_consumer import Arrival, BatchConsumer
-from broker_sched.server.patience import patiently
 from broker_sched.server.services import tracker_records
 from broker_sched.server.transactions import Transactions
-from broker_sched.store.database import BadData
+from broker_sched.store.database import BadData, until_available
 
 log = logging.getLogger("broker_sched.server")
 
-Read = Callable[[Arrival, Names], list[Record]]
+_Parse = Callable[[Arrival, Names], list[Record]]
 
 
 class Tracker:
     def __init__(
         self,
-        channels: tuple[Channel, Channel],
+        *,
+        channel: Channel,
+        dead_letter_channel: Channel,
         names: Names,
         transactions: Transactions,
+        is_quorum: bool,
     ) -> None:
-        self._news = BatchConsumer(channels[0], names.tracker, can_wait=names.jobs)
-        self._dead = BatchConsumer(channels[1], names.dead)
+        self._reports = BatchConsumer(
+            channel, names.tracker, is_quorum=is_quorum, lingering_exchange=names.jobs
+        )
+        self._dead_letters = BatchConsumer(dead_letter_channel, names.dead, is_quorum=is_quorum)
         self._names = names
         self._transactions = transactions
-        self._oldest: float | None = None
-        self.others_caught_up: Callable[[], Awaitable[None]] | None = None
+        self._oldest_uncommitted: float | None = None
+        self.wait_for_peers: Callable[[], Awaitable[None]] | None = None
+        """Where servers share the store: returns once the other trackers have flushed."""
 
     @property
     def lag(self) -> float:
-        """The age of the oldest news that is not committed."""
-        return 0 if self._oldest is None else max(time.time() - self._oldest, 0)
+        """The age in seconds of the oldest copy or event that is not committed."""
+        oldest = self._oldest_uncommitted
+        return 0 if oldest is None else max(time.time() - oldest, 0)
 
     async def run(self) -> None:
-        await first_of(self._news.run(self._commit_news), self._dead.run(self._commit_dead))
+        await first_of(
+            self._reports.run(self._commit_reports),
+            self._dead_letters.run(self._commit_dead_letters),
+        )
 
-    async def caught_up(self) -> None:
+    async def catch_up(self) -> None:
         """Returns once all that the broker had confirmed before this call is in the store."""
-        await self._news.caught_up()
-        await self._dead.caught_up()
-        if self.others_caught_up is not None:
-            await self.others_caught_up()
+        await self._reports.catch_up()
+        await self._dead_letters.catch_up()
+        if self.wait_for_peers is not None:
+            await self.wait_for_peers()
 
-    async def settled(self) -> None:
-        """Returns once what this tracker was given is in the store."""
-        await self._news.settled()
-        await self._dead.settled()
+    async def flush(self) -> None:
+        """Returns once all that was delivered to this tracker is in the store."""
+        await self._reports.flush()
+        await self._dead_letters.flush()
 
-    async def _commit_news(self, batch: list[Arrival]) -> None:
-        await self._commit(self._news, batch, tracker_records.from_copy_or_events)
-        self._oldest = None
+    async def _commit_reports(self, batch: list[Arrival]) -> None:
+        parsed = self._parse(self._reports, batch, tracker_records.from_copy_or_events)
+        if first := next((records[0] for records in parsed.values() if records), None):
+            self._oldest_uncommitted = tracker_records.time_of(first) or batch[0].at
+        await self._commit(self._reports, parsed)
+        self._oldest_uncommitted = None
 
-    async def _commit_dead(self, batch: list[Arrival]) -> None:
+    async def _commit_dead_letters(self, batch: list[Arrival]) -> None:
         # Their events go first, or a job would show as failed before its error is known.
-        await self._news.caught_up()
-        await self._commit(self._dead, batch, tracker_records.from_dead_letter)
+        await self._reports.catch_up()
+        parsed = self._parse(self._dead_letters, batch, tracker_records.from_dead_letter)
+        await self._commit(self._dead_letters, parsed)
 
-    async def _commit(self, feed: BatchConsumer, batch: list[Arrival], read: Read) -> None:
-        readable: dict[int, list[Record]] = {}
+    def _parse(
+        self, consumer: BatchConsumer, batch: list[Arrival], parse: _Parse
+    ) -> dict[int, list[Record]]:
+        """The records of each message by its delivery tag. An unreadable message is set aside."""
+        parsed = {}
         for arrival in batch:
             try:
-                readable[arrival.tag] = read(arrival, self._names)
+                parsed[arrival.tag] = parse(arrival, self._names)
             except Exception as error:
-                self._set_aside(feed, arrival.tag, f"{type(error).__name__}: {str(error)[:200]}")
-        together = [r for found in readable.values() for r in found]
-        if together and feed is self._news:
-            self._oldest = tracker_records.time_of(together[0]) or batch[0].at
-        if await self._store(together):
-            for tag, found in list(readable.items()):
-                if faults := [fault for r in found if (fault := await self._store([r]))]:
-                    self._set_aside(feed, tag, faults[0])
-                    del readable[tag]
-        feed.acks.ack(readable)
+                cause = f"{type(error).__name__}: {str(error)[:200]}"
+                self._set_aside(consumer, arrival.tag, cause)
+        return parsed
 
-    async def _store(self, found: list[Record]) -> str | None:
-        """What the database has against this data, if anything."""
+    async def _commit(self, consumer: BatchConsumer, parsed: dict[int, list[Record]]) -> None:
+        """Stores a batch at once. If that fails, it stores each record alone to find the cause."""
+        whole_batch = [each for records in parsed.values() for each in records]
+        if await self._try_to_store(whole_batch) is not None:
+            for tag, records in list(parsed.items()):
+                causes = [await self._try_to_store([each]) for each in records]
+                if cause := next(filter(None, causes), None):
+                    self._set_aside(consumer, tag, cause)
+                    del parsed[tag]
+        consumer.acks.ack(parsed)
+
+    async def _try_to_store(self, records: list[Record]) -> str | None:
+        """Returns None after the commit, or else why these records cannot be stored."""
         try:
-            await patiently(lambda: self._transactions.run(record, found))
+            await until_available(lambda: self._transactions.run(record, records))
         except BadData as error:
             return f"the database refused it: {error}"
         except Exception as error:  # No message may stop the tracker.
@@ -90,6 +113,6 @@ class Tracker:
             return type(error).__name__
         return None
 
-    def _set_aside(self, feed: BatchConsumer, tag: int, cause: str) -> None:
+    def _set_aside(self, consumer: BatchConsumer, tag: int, cause: str) -> None:
         log.error("a message cannot be recorded, and goes to %s (%s)", self._names.aside, cause)
-        feed.acks.reject(tag)
+        consumer.acks.reject(tag)

@@ -1,4 +1,4 @@
-"""What a message in the tracker's queues says about its jobs."""
+"""Turns a message from the tracker's queues into records for the engine."""
 
 import contextlib
 import logging
@@ -9,19 +9,22 @@ import msgspec
 
 from broker_sched.amqp.forwarding import forwarded, pack_properties
 from broker_sched.amqp.topology import Names
-from broker_sched.engine.record import Copy, DeadLetter, Record, Report
-from broker_sched.engine.release import PendingJob, held
-from broker_sched.model import codec, limits
+from broker_sched.engine.record import Record
+from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import identify, new_id, read_job
+from broker_sched.model.limits import read_permits
 from broker_sched.model.outcome import Error, clip, failure
 from broker_sched.model.priority import from_property
+from broker_sched.model.rank import phase_of_restart
 from broker_sched.model.states import Reason, State
-from broker_sched.protocol.events import Event, Events, phase_of_restart, reply_body
+from broker_sched.model.transitions import REPORTED
+from broker_sched.protocol.events import Event, Events, reply_body
 from broker_sched.protocol.headers import LIMITS, read_job_headers, submitted_at, traceparent_in
 from broker_sched.protocol.message import is_anchor, reply
 from broker_sched.server.batch_consumer import Arrival
 from broker_sched.settings import LARGEST_SIZE
+from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
 
 log = logging.getLogger("broker_sched.server")
 
@@ -31,103 +34,125 @@ _read_events = msgspec.json.Decoder(Events).decode
 def from_copy_or_events(arrival: Arrival, names: Names) -> list[Record]:
     """Raises `ValueError` or `RecursionError` for events that no worker wrote."""
     if arrival.exchange == names.events:
-        return _events(arrival)
-    job_id, task, waits = identify(arrival.body, arrival.properties.message_id)
+        return _reports(arrival)
+    job_id, task, needs_admission = identify(arrival.body, arrival.properties.message_id)
     if arrival.exchange == names.admit:
-        return [_admission(arrival, job_id or new_id())]
+        return [_job_to_admit(arrival, job_id or new_id())]
     if job_id is None:
-        return []  # The worker gives it an id, and reports it or passes it on.
-    if waits:
+        return []  # The worker gives it an id, and reports it or passes it to the server.
+    if needs_admission:
         with contextlib.suppress(InvalidJob):  # The worker dead-letters it, with the cause.
-            return [_admission(arrival, job_id)]
+            return [_job_to_admit(arrival, job_id)]
     return [_copy(arrival, job_id, task)]
 
 
+def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
+    properties = arrival.properties
+    if is_anchor(properties.type, arrival.body):
+        return []
+    job_id, task, needs_admission = identify(arrival.body, properties.message_id)
+    copy = _copy(arrival, job_id or new_id(), task)
+    job_headers = read_job_headers(properties.headers)
+    reason, error = _cause_of_death(arrival, copy.queue, names)
+    if error is not None:  # The broker dead-lettered it, and no worker has seen it.
+        if needs_admission and not job_headers.admitted:
+            with contextlib.suppress(InvalidJob):  # By the time that it may run, so may its queue.
+                return [_job_to_admit(arrival, copy.id)]
+        log.warning("job %r was dead-lettered: %s", copy.id, error.message)
+    event = Event(
+        id=copy.id,
+        state=State.EXPIRED if reason == Reason.EXPIRED else State.FAILED,
+        queue=copy.queue,
+        task=task,
+        generation=job_headers.generation,
+        attempt=job_headers.attempt,
+        finished_at=time.time(),
+        reason=reason,
+        error=error,
+        admitted=bool(job_headers.admitted),
+        granted=bool(job_headers.granted),
+        traceparent=copy.traceparent,
+    )
+    kept = pack_properties(forwarded(properties, {}))
+    records: list[Record] = [copy, DeadLetter(event, kept, arrival.body, arrival.is_redelivered)]
+    if properties.reply_to and error is not None:
+        records.append(reply(properties.reply_to, properties.correlation_id, reply_body(event)))
+    return records
+
+
 def time_of(record: Record) -> float | None:
+    """When the thing that a record reports happened, if the record says."""
     if type(record) is Report:
         return record.event.finished_at
     return record.submitted_at if type(record) is Copy else None
 
 
-def _admission(arrival: Arrival, job_id: str) -> PendingJob:
-    properties, job = arrival.properties, read_job(arrival.body, LARGEST_SIZE)
-    marks, headers = read_job_headers(properties.headers), properties.headers or {}
-    needs = headers.get(LIMITS)
-    row = held(
-        *(job, job_id, submitted_at(headers, properties.timestamp, time.time())),
+def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
+    properties = arrival.properties
+    return Copy(
+        id=job_id,
+        task=task,
+        queue=_text(arrival.routing_key),
+        priority=properties.priority,
+        submitted_at=submitted_at(properties.headers, properties.timestamp, time.time()),
+        body=arrival.body,
+        traceparent=traceparent_in(properties.headers),
+    )
+
+
+def _job_to_admit(arrival: Arrival, job_id: str) -> PendingJob:
+    job, properties = read_job(arrival.body, LARGEST_SIZE), arrival.properties
+    headers = properties.headers or {}
+    job_headers = read_job_headers(headers)
+    permits = read_permits(headers[LIMITS]) if headers.get(LIMITS) else []
+    pending = PendingJob.of(
+        job,
+        job_id,
+        submitted_at(headers, properties.timestamp, time.time()),
         queue=_text(arrival.routing_key),
         priority=int(job.priority or from_property(properties.priority)),
-        generation=marks.generation,
-        attempt=marks.attempt,
-        phase=phase_of_restart(marks.restarts + 1),
-        run_id=marks.run or None,
-        tick=marks.tick_ms / 1000 or None,
-        needs=codec.encode(found) if needs and (found := limits.read_permits(needs)) else None,
-        properties=pack_properties(forwarded(properties, marks.to_amqp())),
+        generation=job_headers.generation,
+        attempt=job_headers.attempt,
+        phase=phase_of_restart(job_headers.restarts + 1),
+        run_id=job_headers.run or None,
+        tick=job_headers.tick_ms / 1000 or None,
+        needs=codec.encode(permits) if permits else None,
+        properties=pack_properties(forwarded(properties, job_headers.to_amqp())),
         body=arrival.body,
         traceparent=traceparent_in(headers),
     )
-    if marks.admitted:  # It is back for its limits, and its time has come before.
-        row.run_at = row.key = None
-    elif job.delay is not None and row.run_at is not None:
-        row.run_at += 0.001  # The time of the submit is rounded down.
-    return row
+    if job_headers.admitted:  # It is back only for permits: its key and time are dealt with.
+        pending.run_at = pending.key = None
+    elif job.delay is not None and pending.run_at is not None:
+        pending.run_at += 0.001  # The time of the submit is rounded down.
+    return pending
 
 
-def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
-    properties = arrival.properties
-    submitted = submitted_at(properties.headers, properties.timestamp, time.time())
-    queue = _text(arrival.routing_key)
-    trace = traceparent_in(properties.headers)
-    return Copy(job_id, task, queue, properties.priority, submitted, arrival.body, trace)
-
-
-def _events(arrival: Arrival) -> list[Record]:
+def _reports(arrival: Arrival) -> list[Record]:
     batch = _read_events(arrival.body)
     records: list[Record] = []
-    for e in batch.events:
-        if len(e.result) > 4:  # Raw JSON is not checked, and readers must be able to decode it.
-            codec.decode(e.result)
-        if e.job:
-            when = e.picked_at or time.time()
-            records.append(Copy(e.id, e.task, e.queue, e.priority, when, bytes(e.job)))
-        records.append(Report(batch.worker, e, arrival.is_redelivered))
+    for event in batch.events:
+        if event.state not in REPORTED:
+            raise ValueError(f"no worker reports the state {event.state}")
+        if len(event.result) > len(b"null"):
+            codec.decode(event.result)  # Raw JSON is unchecked, and readers must be able to decode.
+        if event.job:  # The job had no id, so its own copy was ignored.
+            records.append(
+                Copy(
+                    id=event.id,
+                    task=event.task,
+                    queue=event.queue,
+                    priority=event.priority,
+                    submitted_at=event.picked_at or time.time(),
+                    body=bytes(event.job),
+                )
+            )
+        records.append(Report(batch.worker, event, arrival.is_redelivered))
     return records
 
 
-def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
-    if is_anchor((properties := arrival.properties).type, arrival.body):
-        return []
-    job_id, task, waits = identify(arrival.body, properties.message_id)
-    copy = _copy(arrival, job_id or new_id(), task)
-    marks = read_job_headers(properties.headers)
-    reason, error = _cause(arrival, copy.queue, names)
-    if waits and not marks.admitted and error is not None:
-        # No worker could pass it on, and by its time there may be a queue.
-        with contextlib.suppress(InvalidJob):
-            return [_admission(arrival, copy.id)]
-    if error is not None:
-        log.warning("job %r was dead-lettered: %s", copy.id, error.message)
-    event = Event(
-        *(copy.id, State.EXPIRED if reason == Reason.EXPIRED else State.FAILED, copy.queue, task),
-        *(marks.generation, marks.attempt),
-        finished_at=time.time(),
-        reason=reason,
-        error=error,
-        admitted=bool(marks.admitted),
-        granted=bool(marks.granted),
-        traceparent=copy.traceparent,
-    )
-    kept = pack_properties(forwarded(properties, {}))
-    records: list[Record] = [copy, DeadLetter(event, kept, arrival.body, arrival.is_redelivered)]
-    if properties.reply_to and error is not None:  # No worker saw it, so none has answered.
-        answer = reply(properties.reply_to, properties.correlation_id, reply_body(event))
-        records.append(answer)
-    return records
-
-
-def _cause(arrival: Arrival, queue: str, names: Names) -> tuple[str, Error | None]:
-    """A worker's own letter needs no error: its event has one."""
+def _cause_of_death(arrival: Arrival, queue: str, names: Names) -> tuple[str, Error | None]:
+    """A dead letter's reason and error. A worker's own letter gets no error: its event has one."""
     headers: dict[Any, Any] = arrival.properties.headers or {}
     if arrival.exchange != names.dead:  # An alternate exchange leaves the first one's name.
         reason = Reason.UNROUTABLE
@@ -146,6 +171,7 @@ def _cause(arrival: Arrival, queue: str, names: Names) -> tuple[str, Error | Non
 
 
 def _last_death(headers: dict[Any, Any]) -> str:
+    """The broker's own word for why it dead-lettered a message."""
     match headers.get("x-death"):
         case [{"reason": str(reason)}, *_]:
             return reason

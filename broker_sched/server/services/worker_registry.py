@@ -1,14 +1,15 @@
-"""Stores the workers' heartbeats, and notices when they stop."""
+"""Stores the workers' heartbeats, and notices when a worker goes silent."""
 
 import asyncio
 import contextlib
 import logging
 import time
 
-from broker_sched.amqp.connection import Channel
+from broker_sched.engine.workers import record_heartbeats, write_off_lost_workers
 from broker_sched.loops import first_of
 from broker_sched.protocol.fleet import LOST_AFTER
 from broker_sched.server.batch_consumer import Arrival, BatchConsumer
+from broker_sched.server.transactions import Transactions
 from broker_sched.store.database import BadData, Database, StoreUnavailable
 from broker_sched.store.queries import workers
 
@@ -16,14 +17,21 @@ log = logging.getLogger("broker_sched.server")
 
 
 class WorkerRegistry:
-    def __init__(self, channel: Channel, queue: str, database: Database) -> None:
-        self.feed = BatchConsumer(channel, queue)
+    def __init__(
+        self, consumer: BatchConsumer, database: Database, transactions: Transactions
+    ) -> None:
+        self._consumer = consumer
         self._database = database
-        self._deaf_at = time.monotonic()
+        self._transactions = transactions
+        self._listening_since = time.monotonic()
         """Workers are not blamed for a silence that is the broker's or the database's."""
 
     async def run(self) -> None:
-        await first_of(self.feed.run(self._store), self._look_for_orphans())
+        await first_of(self._consumer.run(self._store), self._watch_for_lost_workers())
+
+    async def flush(self) -> None:
+        """Returns once the heartbeats that this server was given are stored."""
+        await self._consumer.flush()
 
     async def _store(self, batch: list[Arrival]) -> None:
         beats = []
@@ -32,17 +40,20 @@ class WorkerRegistry:
                 if b"\\u0000" not in arrival.body:  # PostgreSQL would refuse the whole batch.
                     beats.append((workers.read_heartbeat(arrival.body), arrival.at))
         try:
-            await self._database.write(workers.save, beats)
-        except (StoreUnavailable, BadData):  # The next ones are seconds away.
-            self._deaf_at = time.monotonic()
-        self.feed.acks.ack(arrival.tag for arrival in batch)
+            await self._transactions.run(record_heartbeats, beats)
+        except (StoreUnavailable, BadData):  # No retry: the next heartbeats are seconds away.
+            self._listening_since = time.monotonic()
+        self._consumer.acks.ack(arrival.tag for arrival in batch)
 
-    async def _look_for_orphans(self) -> None:
+    async def _watch_for_lost_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
-            with contextlib.suppress(StoreUnavailable):
-                has_listened = time.monotonic() > self._deaf_at + LOST_AFTER
-                if has_listened and await self._database.read(workers.has_orphans):
-                    await self.feed.settled()
-                    if count := await self._database.write(workers.requeue_orphans):
-                        log.warning("jobs of lost workers that now show as queued: %d", count)
+            if time.monotonic() > self._listening_since + LOST_AFTER:
+                with contextlib.suppress(StoreUnavailable):
+                    await self._write_off_lost_workers()
+
+    async def _write_off_lost_workers(self) -> None:
+        if await self._database.read(workers.jobs_of_lost_workers, most=1):
+            await self.flush()
+            if count := await self._transactions.run(write_off_lost_workers):
+                log.warning("jobs of lost workers that now show as queued: %d", count)

@@ -1,7 +1,7 @@
-"""The one layer through which stored jobs are read, and so the one that masks secrets."""
+"""Reads jobs for users. Every status passes through here, so this is where secrets are masked."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -11,14 +11,16 @@ from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.masking import mask, masked
 from broker_sched.model.outcome import Error, Progress
+from broker_sched.model.rank import PHASE_ENDED
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.status import Attempt, JobStatus, JobSummary
-from broker_sched.protocol.events import PHASE_ENDED
+from broker_sched.model.times import moment
 from broker_sched.protocol.headers import trace_id
 from broker_sched.protocol.requests import Finished, PickJob, Submitted
 from broker_sched.settings import LARGEST_SIZE, MIB
+from broker_sched.store.queries.jobs import find
 from broker_sched.store.schema import aliases, failed_attempts, jobs
-from broker_sched.store.sql import among, each
+from broker_sched.store.sql import Connection, Row, in_chunk, run_in_chunks
 
 MOST_ATTEMPTS = 50
 _ANSWER_BYTES = 2 * MIB
@@ -36,7 +38,7 @@ _failures = (
 )
 
 
-def statuses(connection: sa.Connection, ids: Sequence[str]) -> list[JobStatus]:
+def statuses(connection: Connection, ids: Sequence[str]) -> list[JobStatus]:
     """As many of these jobs as fit in one answer."""
     found, size = [], 0
     with connection.execute(_whole, {"ids": ids}) as rows:
@@ -52,50 +54,39 @@ def statuses(connection: sa.Connection, ids: Sequence[str]) -> list[JobStatus]:
     return found
 
 
-def status(connection: sa.Connection, job_id: str) -> JobStatus | None:
+def status(connection: Connection, job_id: str) -> JobStatus | None:
     row = find(connection, PickJob(job_id))
     return None if row is None else statuses(connection, [row.id])[0]
 
 
-def body(connection: sa.Connection, job_id: str) -> bytes:
-    """Unmasked, for plugins."""
-    return connection.scalar(sa.select(jobs.c.body).where(jobs.c.id == job_id)) or b""
+def submitted(connection: Connection, ids: Sequence[str]) -> dict[str, Submitted]:
+    """What became of each submit that the store knows. A duplicate leads to its key's holder."""
+    holders = dict(run_in_chunks(connection, aliases.select().where(in_chunk(aliases.c.id)), ids))
+    real_ids = {each: holders.get(each, each) for each in ids}
+    query = sa.select(jobs.c.id, jobs.c.state).where(in_chunk(jobs.c.id))
+    states = dict(run_in_chunks(connection, query, set(real_ids.values())))
+    return {
+        each: Submitted(real_id, State(states[real_id]))
+        for each, real_id in real_ids.items()
+        if real_id in states
+    }
 
 
-def find(connection: sa.Connection, pick: PickJob) -> Any:
-    """A duplicate's id leads to the first job."""
-    query = sa.select(jobs.c.id, jobs.c.state, jobs.c.generation, jobs.c.phase)
-    if pick.id is None:
-        return connection.execute(
-            query.where(jobs.c.key == pick.key, jobs.c.task == pick.task)
-        ).first()
-    first = sa.select(aliases.c.job_id).where(aliases.c.id == pick.id).scalar_subquery()
-    return connection.execute(query.where(jobs.c.id == sa.func.coalesce(first, pick.id))).first()
-
-
-def submitted(connection: sa.Connection, ids: Sequence[str]) -> dict[str, Submitted]:
-    firsts = dict(each(connection, aliases.select().where(among(aliases.c.id)), ids))
-    query = sa.select(jobs.c.id, jobs.c.state).where(among(jobs.c.id))
-    states = dict(each(connection, query, {firsts.get(its, its) for its in ids}))
-    found = ((its, firsts.get(its, its)) for its in ids)
-    return {its: Submitted(first, State(states[first])) for its, first in found if first in states}
-
-
-def finished(connection: sa.Connection, ids: Sequence[str]) -> Finished:
+def finished(connection: Connection, ids: Sequence[str]) -> Finished:
     """Those of the jobs that are final, and the ids that the store lacks."""
     states: dict[str, str] = dict(connection.execute(_states, {"ids": ids}).all())
-    firsts: dict[str, str] = {}
+    holders: dict[str, str] = {}
     if unknown := [job_id for job_id in ids if job_id not in states]:
-        firsts = dict(connection.execute(aliases.select().where(aliases.c.id.in_(unknown))).all())
-    if firsts:
-        states.update(connection.execute(_states, {"ids": list(firsts.values())}).all())
+        holders = dict(connection.execute(aliases.select().where(aliases.c.id.in_(unknown))).all())
+    if holders:
+        states.update(connection.execute(_states, {"ids": list(holders.values())}).all())
     final = [job_id for job_id, state in states.items() if state in FINAL_STATES]
-    missing = [job_id for job_id in unknown if job_id not in firsts]
-    return Finished(statuses(connection, final) if final else [], missing, firsts)
+    missing = [job_id for job_id in unknown if job_id not in holders]
+    return Finished(statuses(connection, final) if final else [], missing, holders)
 
 
-def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[JobSummary]:
-    """Newest first, and without tracebacks."""
+def summaries(connection: Connection, seqs: Sequence[int]) -> list[JobSummary]:
+    """The lines of a listing, newest first and without tracebacks."""
     query = sa.select(*_SUMMARY).where(jobs.c.seq.in_(seqs)).order_by(jobs.c.seq.desc())
     found = [JobSummary(**_summary(row)) for row in connection.execute(query)]
     for summary in found:
@@ -104,7 +95,7 @@ def summaries(connection: sa.Connection, seqs: Sequence[int]) -> list[JobSummary
     return found
 
 
-def _summary(row: Any) -> dict[str, Any]:
+def _summary(row: Row) -> dict[str, Any]:
     return _attempt_fields(row) | {
         "id": row.id,
         "state": State(row.state),
@@ -121,19 +112,15 @@ def _summary(row: Any) -> dict[str, Any]:
     }
 
 
-def _attempts(connection: sa.Connection, row: Any) -> list[Attempt]:
+def _attempts(connection: Connection, row: Row) -> list[Attempt]:
+    """The failed attempts, and the latest one if it has started and not failed."""
     attempts = []
     if (row.generation, row.attempt) != (1, 1) or row.reason is not None:
         failures = connection.execute(_failures, {"id": row.id}).all()
         attempts = [Attempt(state=State.FAILED, **_attempt_fields(f)) for f in reversed(failures)]
-    if (
-        row.picked_at
-        and row.started_at
-        and (
-            row.state in (State.RUNNING, State.SUCCEEDED)
-            or (row.state == State.CANCELLED and row.phase == PHASE_ENDED)
-        )
-    ):
+    was_interrupted = row.state == State.CANCELLED and row.phase == PHASE_ENDED
+    has_not_failed = row.state in (State.RUNNING, State.SUCCEEDED) or was_interrupted
+    if row.picked_at and row.started_at and has_not_failed:
         # An attempt that ran twice may have failed once: its first outcome stands.
         attempts = [
             a for a in attempts if (a.generation, a.attempt) < (row.generation, row.attempt)
@@ -142,7 +129,7 @@ def _attempts(connection: sa.Connection, row: Any) -> list[Attempt]:
     return attempts[-MOST_ATTEMPTS:]
 
 
-def _attempt_fields(row: Any) -> dict[str, Any]:
+def _attempt_fields(row: Row) -> dict[str, Any]:
     return {
         "generation": row.generation,
         "attempt": row.attempt,
@@ -160,6 +147,7 @@ def read_error(stored: bytes) -> Error:
 
 
 def _job(body: bytes | None) -> dict[str, Any] | None:
+    """The job as it was submitted, masked, if its body is a JSON object."""
     try:
         codec.check_limits(body := codec.without_bom(body or b""), "job", LARGEST_SIZE)
         job = codec.decode(body)
@@ -169,4 +157,4 @@ def _job(body: bytes | None) -> dict[str, Any] | None:
 
 
 def _time(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return None if seconds is None else moment(seconds)

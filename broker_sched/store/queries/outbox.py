@@ -12,21 +12,22 @@ from broker_sched.amqp.forwarding import pack_properties, unpack_properties
 from broker_sched.protocol.message import Message
 from broker_sched.settings import MIB
 from broker_sched.store.schema import outbox
-from broker_sched.store.sql import Bulk, among, each
+from broker_sched.store.sql import BulkInsert, Connection, in_chunk, run_in_chunks
 
 LEASE_SECONDS = 10
 MOST_MESSAGES = 1000
 _MOST_BYTES = 8 * MIB
 
-_insert = Bulk(outbox, outbox.c.keys()[1:])
-_free = outbox.c.leased_until < sa.bindparam("now")
-_oldest = sa.select(outbox.c.seq, sa.func.length(outbox.c.body)).where(_free)
+_insert = BulkInsert(outbox, outbox.c.keys()[1:])
+_is_unleased = outbox.c.leased_until < sa.bindparam("now")
+_oldest = sa.select(outbox.c.seq, sa.func.length(outbox.c.body)).where(_is_unleased)
 _oldest = _oldest.order_by(outbox.c.seq).limit(MOST_MESSAGES)
 _leased = outbox.select().where(outbox.c.lease == sa.bindparam("token")).order_by(outbox.c.seq)
-_remove = outbox.delete().where(among(outbox.c.lease))
+_remove = outbox.delete().where(in_chunk(outbox.c.lease))
 
 
-def add(connection: sa.Connection, messages: Sequence[Message], lease: str | None) -> None:
+def add(connection: Connection, messages: Sequence[Message], lease: str | None) -> None:
+    """Stores messages, already leased to this server unless `lease` is None."""
     until = time.time() + LEASE_SECONDS if lease else 0.0
     rows = [
         (
@@ -43,21 +44,22 @@ def add(connection: sa.Connection, messages: Sequence[Message], lease: str | Non
     _insert.run(connection, rows)
 
 
-def has_free(connection: sa.Connection) -> bool:
-    query = sa.select(outbox.c.seq).where(_free).limit(1)
+def has_unleased(connection: Connection) -> bool:
+    query = sa.select(outbox.c.seq).where(_is_unleased).limit(1)
     return connection.scalar(query, {"now": time.time()}) is not None
 
 
-def lease_oldest(connection: sa.Connection, lease: str) -> list[Message]:
+def lease_oldest(connection: Connection, lease: str) -> list[Message]:
+    """Leases a batch of the oldest messages that no server holds, and returns them."""
     seqs, total = [], 0
     for seq, size in connection.execute(_oldest, {"now": time.time()}).all():
         seqs.append(seq)
         if (total := total + size) > _MOST_BYTES:
             break
     until = time.time() + LEASE_SECONDS
-    each(
+    run_in_chunks(
         connection,
-        outbox.update().where(among(outbox.c.seq)).values(lease=lease, leased_until=until),
+        outbox.update().where(in_chunk(outbox.c.seq)).values(lease=lease, leased_until=until),
         seqs,
     )
     return [
@@ -68,17 +70,17 @@ def lease_oldest(connection: sa.Connection, lease: str) -> list[Message]:
     ]
 
 
-def renew(connection: sa.Connection, leases: Collection[str], seconds: float) -> None:
-    statement = outbox.update().where(among(outbox.c.lease))
-    each(connection, statement.values(leased_until=time.time() + seconds), leases)
+def renew(connection: Connection, leases: Collection[str], seconds: float) -> None:
+    statement = outbox.update().where(in_chunk(outbox.c.lease))
+    run_in_chunks(connection, statement.values(leased_until=time.time() + seconds), leases)
 
 
-def free_all(connection: sa.Connection) -> None:
+def end_all_leases(connection: Connection) -> None:
     connection.execute(outbox.update().values(leased_until=0))
 
 
-def remove(connection: sa.Connection, leases: Collection[str]) -> None:
-    each(connection, _remove, leases)
+def remove(connection: Connection, leases: Collection[str]) -> None:
+    run_in_chunks(connection, _remove, leases)
 
 
 def _bytes(key: str | bytes) -> bytes:

@@ -1,11 +1,10 @@
-"""Reading runs and queues. Like `reading`, it masks secrets."""
+"""Reads runs for users. Like `job_status`, it masks secrets."""
 
 import collections
 from typing import Any
 
 import sqlalchemy as sa
 
-from broker_sched.engine import release
 from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound
 from broker_sched.model.masking import mask
@@ -14,29 +13,38 @@ from broker_sched.model.status import RunStatus, RunSummary, StepStatus
 from broker_sched.model.times import moment
 from broker_sched.model.workflow import job_id
 from broker_sched.protocol.headers import trace_id
-from broker_sched.protocol.notices import QUEUE
 from broker_sched.protocol.requests import GetRun, ListRuns, RunPage
 from broker_sched.settings import MIB
 from broker_sched.store.queries import job_status
-from broker_sched.store.schema import jobs, notices, runs, steps
-from broker_sched.store.sql import Row, among, each
+from broker_sched.store.schema import jobs, runs, steps
+from broker_sched.store.sql import (
+    Connection,
+    Row,
+    columns,
+    ids_within,
+    in_chunk,
+    run_in_chunks,
+    state_in,
+)
 
 _ANSWER_BYTES = 4 * MIB
+_STEP_BYTES = 2500
+"""The most that a step's status takes without its parents and result."""
 _STORED = [name for name in RunSummary.__struct_fields__ if name in runs.c]
 _SUMMARY = [runs.c[name] for name in ("seq", "traceparent", *_STORED)]
 
 
-def run_summary(connection: sa.Connection, run_id: str) -> RunSummary:
+def summary(connection: Connection, run_id: str) -> RunSummary:
     if row := connection.execute(sa.select(*_SUMMARY).where(runs.c.id == run_id)).first():
         return RunSummary(**_summary(row))
     raise JobNotFound(f"there is no run {run_id!r}")
 
 
-def run_status(connection: sa.Connection, wanted: GetRun) -> RunStatus:
+def status(connection: Connection, wanted: GetRun) -> RunStatus:
     if (run := connection.execute(runs.select().where(runs.c.id == wanted.id)).first()) is None:
         raise JobNotFound(f"there is no run {wanted.id!r}")
     by_state = sa.select(jobs.c.state, sa.func.count()).where(jobs.c.run_id == run.id)
-    counts = {state: count for state, count in connection.execute(by_state.group_by(jobs.c.state))}  # noqa: C416
+    counts = dict(connection.execute(by_state.group_by(jobs.c.state)).all())
     found, cursor = _steps(connection, wanted) if wanted.limit else ([], None)
     params, meta = mask(codec.decode(run.params)), mask(codec.decode(run.meta))
     return RunStatus(
@@ -44,8 +52,8 @@ def run_status(connection: sa.Connection, wanted: GetRun) -> RunStatus:
     )
 
 
-def run_page(connection: sa.Connection, wanted: ListRuns) -> RunPage:
-    """Newest first."""
+def page(connection: Connection, wanted: ListRuns) -> RunPage:
+    """A page of runs, newest first."""
     query = sa.select(*_SUMMARY).order_by(runs.c.seq.desc()).limit(wanted.limit + 1)
     for name in ("name", "state", "schedule"):
         if (value := getattr(wanted, name)) is not None:
@@ -57,11 +65,6 @@ def run_page(connection: sa.Connection, wanted: ListRuns) -> RunPage:
     return RunPage([RunSummary(**_summary(row)) for row in rows[: wanted.limit]], cursor)
 
 
-def paused_queues(connection: sa.Connection) -> set[str]:
-    query = sa.select(notices.c.name).where(notices.c.kind == QUEUE, notices.c.is_on)
-    return set(connection.scalars(query))
-
-
 def _summary(row: Row) -> dict[str, Any]:
     return {name: getattr(row, name) for name in _STORED} | {
         "trace_id": trace_id(row.traceparent),
@@ -71,52 +74,75 @@ def _summary(row: Row) -> dict[str, Any]:
     }
 
 
-def _steps(connection: sa.Connection, wanted: GetRun) -> tuple[list[StepStatus], str | None]:
+def _steps(connection: Connection, wanted: GetRun) -> tuple[list[StepStatus], str | None]:
+    """A page of the run's steps, and the cursor of the next."""
     start = int(wanted.cursor or 0)
     query = sa.select(steps.c.name, steps.c.level, steps.c.parents).where(
         steps.c.run_id == wanted.id, steps.c.position >= min(start, 2**30)
     )
     rows = connection.execute(query.order_by(steps.c.position).limit(wanted.limit + 1)).all()
-    page = {job_id(wanted.id, row.name): row for row in rows[: wanted.limit]}
-    size = sa.func.length(jobs.c.result) if wanted.results else sa.literal(0)
-    sizes = dict(each(connection, sa.select(jobs.c.id, size).where(among(jobs.c.id)), page))
-    ids = release.within_memory(
-        ((its, (sizes.get(its) or 0) + len(row.parents) + 2500) for its, row in page.items()),
-        _ANSWER_BYTES,
-    )
-    columns = [jobs.c[name] for name in ("id", "task", "state", "reason", "error")]
+    by_job_id = {job_id(wanted.id, row.name): row for row in rows[: wanted.limit]}
+    ids = _ids_that_fit(connection, by_job_id, with_results=wanted.results)
+
     result = jobs.c.result if wanted.results else sa.null().label("result")
-    own = {
-        r.id: r for r in each(connection, sa.select(*columns, result).where(among(jobs.c.id)), ids)
-    }
-    items: collections.defaultdict[str, dict[str, int]] = collections.defaultdict(dict)
-    by_step = sa.select(jobs.c.step, jobs.c.state, sa.func.count()).group_by(
-        jobs.c.state, jobs.c.step
-    )
-    by_step = by_step.where(jobs.c.run_id == wanted.id, jobs.c.state.in_(map(str, State)))
-    names = [page[its].name for its in ids]
-    for name, state, count in each(
-        connection, by_step.where(among(jobs.c.step), jobs.c.item >= 0), names
-    ):
-        items[name][state] = count
-    found = [_step(page[its], its, own.get(its), items.get(page[its].name)) for its in ids]
+    job_query = sa.select(*columns(jobs, "id", "task", "state", "reason", "error"), result)
+    job_rows = run_in_chunks(connection, job_query.where(in_chunk(jobs.c.id)), ids)
+    its_jobs = {row.id: row for row in job_rows}
+    items = _item_counts(connection, wanted.id, [by_job_id[each].name for each in ids])
+    found = []
+    for each in ids:
+        step = by_job_id[each]
+        found.append(_step_status(step, each, its_jobs.get(each), items.get(step.name)))
     return found, str(start + len(found)) if len(rows) > len(found) else None
 
 
-def _step(step: Row, its_id: str, job: Row | None, items: dict[str, int] | None) -> StepStatus:
-    place = {"name": step.name, "job_id": its_id, "level": step.level, "items": items}
-    place["after"] = codec.decode(step.parents)
-    if job is None:  # Its dead letter was purged.
-        return StepStatus(**place, task=None, state=State.FAILED)
-    error = job.error and job_status.read_error(job.error)
-    if error:
-        error.traceback = None
-    result = job.result and codec.decode(job.result)
-    return StepStatus(
-        **place,
-        task=job.task,
-        state=State(job.state),
-        reason=job.reason,
-        error=error,
-        result=result,
+def _ids_that_fit(
+    connection: Connection, by_job_id: dict[str, Row], *, with_results: bool
+) -> list[str]:
+    """The job ids of as many of the first steps as one answer can hold."""
+    result_sizes = {}
+    if with_results:
+        query = sa.select(jobs.c.id, sa.func.length(jobs.c.result)).where(in_chunk(jobs.c.id))
+        result_sizes = dict(run_in_chunks(connection, query, by_job_id))
+    sizes = [
+        (each, (result_sizes.get(each) or 0) + len(step.parents) + _STEP_BYTES)
+        for each, step in by_job_id.items()
+    ]
+    return ids_within(sizes, _ANSWER_BYTES)
+
+
+def _item_counts(
+    connection: Connection, run_id: str, names: list[str]
+) -> dict[str, dict[str, int]]:
+    """For each of the steps that has fanned out, how many of its items are in each state."""
+    query = (
+        sa.select(jobs.c.step, jobs.c.state, sa.func.count())
+        .where(jobs.c.run_id == run_id, state_in(jobs.c.state, State))
+        .where(in_chunk(jobs.c.step), jobs.c.item >= 0)
+        .group_by(jobs.c.state, jobs.c.step)
     )
+    counts: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for name, state, count in run_in_chunks(connection, query, names):
+        counts[name][state] = count
+    return counts
+
+
+def _step_status(
+    step: Row, its_job_id: str, job: Row | None, items: dict[str, int] | None
+) -> StepStatus:
+    status = StepStatus(
+        name=step.name,
+        job_id=its_job_id,
+        task=None,
+        state=State.FAILED,  # Only a dead letter can be purged from a run.
+        level=step.level,
+        after=codec.decode(step.parents),
+        items=items,
+    )
+    if job is not None:
+        status.task, status.state, status.reason = job.task, State(job.state), job.reason
+        status.result = job.result and codec.decode(job.result)
+        if job.error:
+            status.error = job_status.read_error(job.error)
+            status.error.traceback = None
+    return status

@@ -1,47 +1,60 @@
 """Finding jobs by a filter, at a cost that does not grow with the store.
 
 An index for each mix of filters would slow the tracker. So a search walks the one index that suits
-it best, and gives up its turn after a fixed number of rows.
+it best, and stops after a fixed number of rows.
 """
 
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from broker_sched.model.states import State
+from broker_sched.model.states import UNFINISHED_STATES, State
 from broker_sched.protocol.requests import Filter, ListDead, Page
 from broker_sched.store.queries import job_status
-from broker_sched.store.schema import jobs
+from broker_sched.store.schema import jobs, runs
+from broker_sched.store.sql import Condition, Connection, state_in, unindexed
 
 MOST_SCANNED = 20_000
 
-Condition = sa.ColumnElement[bool]
+
+IS_UNFINISHED = state_in(unindexed(jobs.c.state), UNFINISHED_STATES)
+NOT_IN_A_RUNNING_RUN = ~sa.exists().where(
+    runs.c.id == jobs.c.run_id, runs.c.state == str(State.RUNNING)
+)
+"""The steps of a running run are left to it: they can be replayed or purged once it has ended."""
 
 _FIELDS = ("key", "run_id", "schedule", "task", "queue", "reason", "error_type")
 _IN_ORDER = ("schedule", "state", "task", "queue")
+"""The columns whose index lists the jobs of one value by `seq`."""
 
 
 class Found(NamedTuple):
     seqs: list[int]
     """Newest first."""
     before: int | None
-    """Where to go on, unless that was all."""
+    """The `seq` below which the search goes on. None if it is complete."""
 
 
-def page(connection: sa.Connection, wanted: ListDead, state: State | None) -> Page:
+def page(connection: Connection, wanted: ListDead, state: State | None) -> Page:
     before = None if wanted.cursor is None else int(wanted.cursor)
     seqs, before = search(connection, wanted, state, before, wanted.limit)
     return Page(job_status.summaries(connection, seqs), None if before is None else str(before))
 
 
+def count(connection: Connection, wanted: Filter, state: State | None, guard: Condition) -> int:
+    query = sa.select(sa.func.count()).select_from(jobs).where(*matching(wanted, state), guard)
+    return connection.scalar(query) or 0
+
+
 def search(
-    connection: sa.Connection,
+    connection: Connection,
     wanted: Filter,
     state: State | None,
     before: int | None,
     limit: int,
     *more: Condition,
 ) -> Found:
+    """Finds up to `limit` jobs below the `seq` `before` that match, also the `more` conditions."""
     span = [] if before is None else [jobs.c.seq < before]
 
     def scan() -> Found:
@@ -66,8 +79,8 @@ def search(
     return found
 
 
-def _last_seq(connection: sa.Connection, times: list[Condition], before: int) -> int | None:
-    """The highest below `before` in that time. A good first guess makes the walk a quick one."""
+def _last_seq(connection: Connection, times: list[Condition], before: int) -> int | None:
+    """The highest `seq` below `before` within the times. A first guess shortens the index walk."""
     seq = jobs.c.seq + 0
     older = sa.select(seq).where(*times, seq < before)
     if (guess := connection.scalar(older.order_by(jobs.c.submitted_at.desc()).limit(1))) is None:
@@ -77,7 +90,10 @@ def _last_seq(connection: sa.Connection, times: list[Condition], before: int) ->
 
 
 def matching(wanted: Filter, state: State | None, walked: str | None = "") -> list[Condition]:
-    """Hides all indexes but that of `walked` from the planner, unless it is empty."""
+    """The filter as SQL conditions.
+
+    The planner may use only the index of the column `walked`: none for None, and any by default.
+    """
 
     def column(name: str, nothing: Any = "") -> sa.ColumnElement[Any]:
         return jobs.c[name] if walked in ("", name) else jobs.c[name] + nothing
@@ -89,9 +105,9 @@ def matching(wanted: Filter, state: State | None, walked: str | None = "") -> li
 
 
 def _best_index(
-    connection: sa.Connection, wanted: Filter, state: State | None, span: list[Condition]
+    connection: Connection, wanted: Filter, state: State | None, span: list[Condition]
 ) -> tuple[str | None, int | None]:
-    """The column whose index reaches furthest back, and the `seq` at which its turn ends."""
+    """The column whose index reaches furthest back, and the `seq` at which the walk must stop."""
     equal = _equal(wanted, state)
     if wanted.ids is not None:
         return "id", None
@@ -114,9 +130,11 @@ def _best_index(
 
 
 def _equal(wanted: Filter, state: State | None) -> dict[str, str | None]:
+    """The value that each filtered column must have."""
     values = {name: getattr(wanted, name) for name in _FIELDS} | {"state": state and str(state)}
     equal = {name: value for name, value in values.items() if value is not None}
-    # For these alone: an empty key from a script's unset variable must not match every job.
+    # Empty text matches the dead letters that lack these two. For a key it must not match NULL:
+    # a script's unset variable would then hit every job.
     lacking = ("task", "error_type") if state is State.FAILED else ()
     return equal | {name: None for name in lacking if equal.get(name) == ""}
 

@@ -1,4 +1,4 @@
-"""The registry of workers, and what a lost one means for its jobs."""
+"""The registry of workers, and the jobs of workers that were lost."""
 
 import time
 from collections.abc import Sequence
@@ -7,18 +7,18 @@ import msgspec
 import sqlalchemy as sa
 
 from broker_sched.model import codec
+from broker_sched.model.rank import PHASE_DEAD_LETTER
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
-from broker_sched.protocol.events import PHASE_DEAD_LETTER
 from broker_sched.protocol.fleet import LOST_AFTER, Heartbeat, WorkerStatus
 from broker_sched.store.schema import jobs, workers
-from broker_sched.store.sql import Bulk, among, each
+from broker_sched.store.sql import BulkInsert, Connection, in_chunk, run_in_chunks, unindexed
 
 KEPT_SECONDS = 3600
 
 read_heartbeat = msgspec.json.Decoder(Heartbeat).decode
 
-_save = Bulk(
+_save = BulkInsert(
     workers,
     on_conflict=lambda insert: insert.on_conflict_do_update(
         index_elements=["name"],
@@ -28,51 +28,56 @@ _save = Bulk(
         | (insert.excluded.seen_at > workers.c.seen_at + sa.literal_column("4")),
     ),
 )
-_is_live = sa.exists().where(
+_has_live_worker = sa.exists().where(
     workers.c.name == jobs.c.worker, workers.c.seen_at > sa.bindparam("since")
 )
-_orphaned = jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None), ~_is_live
-# Only `requeue_orphans` leaves a queued job with a start. The rank stays, so any event wins.
-_run_again = jobs.update().values(state=str(State.RUNNING))
-_run_again = _run_again.where(
-    among(jobs.c.id),
-    jobs.c.state + "" == str(State.QUEUED),
+_of_lost_workers = sa.select(jobs.c.id).where(
+    jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None), ~_has_live_worker
+)
+# Only the loss of its worker leaves a job queued with a start time.
+_presumed_lost = sa.select(jobs.c.id).where(
+    in_chunk(jobs.c.id),
+    unindexed(jobs.c.state) == str(State.QUEUED),
     jobs.c.worker == sa.bindparam("name"),
     jobs.c.started_at.is_not(None),
     jobs.c.phase < PHASE_DEAD_LETTER,
 )
 
 
-def save(connection: sa.Connection, beats: Sequence[tuple[Heartbeat, float]]) -> None:
-    """Each comes with the time of its arrival."""
-    _save.run(connection, [(b.name, b.state, b.sent_at, at, codec.encode(b)) for b, at in beats])
-    for beat, _ in beats:
-        each(connection, _run_again, beat.running, name=beat.name)
+def save(connection: Connection, beats: Sequence[tuple[Heartbeat, float]]) -> None:
+    """Stores heartbeats, each with the time of its arrival."""
+    rows = [(beat.name, beat.state, beat.sent_at, at, codec.encode(beat)) for beat, at in beats]
+    _save.run(connection, rows)
 
 
-def has_orphans(connection: sa.Connection) -> bool:
-    query = sa.select(jobs.c.id).where(*_orphaned).limit(1)
-    return connection.scalar(query, {"since": time.time() - LOST_AFTER}) is not None
+def jobs_of_lost_workers(connection: Connection, most: int | None = None) -> Sequence[str]:
+    """The ids of running jobs whose worker has gone silent."""
+    since = time.time() - LOST_AFTER
+    return connection.scalars(_of_lost_workers.limit(most), {"since": since}).all()
 
 
-def requeue_orphans(connection: sa.Connection) -> int:
-    """Only the record changes: the broker itself delivers a lost worker's jobs again."""
-    change = jobs.update().where(*_orphaned).values(state=str(State.QUEUED))
-    return connection.execute(change, {"since": time.time() - LOST_AFTER}).rowcount
+def jobs_presumed_lost(connection: Connection, beat: Heartbeat) -> list[str]:
+    """The ids of jobs that the worker is running, though they were written off with it."""
+    rows = run_in_chunks(connection, _presumed_lost, beat.running, name=beat.name)
+    return [row.id for row in rows]
 
 
-def remove_before(connection: sa.Connection, when: float) -> None:
+def remove_before(connection: Connection, when: float) -> None:
     connection.execute(workers.delete().where(workers.c.seen_at < when))
 
 
-def listed(connection: sa.Connection) -> list[WorkerStatus]:
+def statuses(connection: Connection) -> list[WorkerStatus]:
+    """All workers that have not stopped, by name."""
     query = workers.select().where(workers.c.state != "stopped").order_by(workers.c.name)
     found, since = [], time.time() - LOST_AFTER
     for row in connection.execute(query):
         beat = read_heartbeat(row.heartbeat)
         fields = {name: getattr(beat, name, None) for name in WorkerStatus.__struct_fields__}
-        fields.update(started_at=moment(beat.started_at), seen_at=moment(row.seen_at))
-        fields["clock_skew"] = round(beat.sent_at - row.seen_at, 3)
+        fields.update(
+            started_at=moment(beat.started_at),
+            seen_at=moment(row.seen_at),
+            clock_skew=round(beat.sent_at - row.seen_at, 3),
+        )
         if row.seen_at <= since:
             fields.update(state="lost", busy=0, running=[])
         found.append(msgspec.convert(fields, WorkerStatus))

@@ -1,0 +1,167 @@
+"""Changes the state of jobs. No other code does.
+
+`model.transitions` says which changes exist and what follows from each. `apply` carries one out.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from broker_sched.engine import release
+from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.model.outcome import EXPIRED, Outcome
+from broker_sched.model.states import State
+from broker_sched.model.transitions import EXPIRE, Effect, Transition
+from broker_sched.protocol.events import Event
+from broker_sched.store.queries import job_states, permits
+from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
+
+Jobs = Sequence[str] | Sequence[PendingJob] | Sequence[Copy] | Sequence[Report | DeadLetter]
+"""The ids of stored jobs, whole jobs, or what the tracker has read about jobs."""
+
+_NO_OUTCOME = Outcome()
+
+
+class IllegalTransition(Exception):
+    """The engine tried a transition from a state that the table does not allow. It is a bug."""
+
+
+@dataclass
+class _Changed:
+    """The jobs that a transition has changed, in the forms that its effects need."""
+
+    pending: Sequence[PendingJob] = ()
+    events: Sequence[Event] = ()
+    properties: Sequence[bytes | None] = ()
+    """For each event that the server made, the stored AMQP properties of its job."""
+
+
+def apply(
+    work: UnitOfWork, transition: Transition, jobs: Jobs, outcome: Outcome = _NO_OUTCOME
+) -> None:
+    """Moves jobs along a transition, and carries out its effects.
+
+    `outcome` is the reason and error, or the result, of an end that the server decides.
+    """
+    if not jobs:
+        return
+    effects = transition.effects
+    if Effect.ADVANCE in effects:
+        _advance(work, transition, jobs)
+        return
+
+    changed = _write(work, transition, jobs, outcome)
+    if Effect.SEND in effects:
+        work.messages += [release.job_message(work, job) for job in changed.pending]
+    if Effect.UPDATE_PERMITS in effects:
+        _update_permits(work, [event for event in changed.events if event.granted])
+    if Effect.REPLY in effects:
+        for event, properties in zip(changed.events, changed.properties, strict=True):
+            release.reply(work, event, properties)
+    if Effect.OBSERVE in effects:
+        work.ended_by_server += changed.events
+    if Effect.WAKE_WAITERS in effects:
+        work.finished_ids += [event.id for event in changed.events]
+    if Effect.CLOSE in effects:
+        # Closing may end further jobs, so `follow_up.finish` does it in a loop, not by recursion.
+        # A job that never passed through the server has no run, schedule or key to close.
+        work.jobs_to_close += [event.id for event in changed.events if event.admitted]
+
+
+def _advance(work: UnitOfWork, transition: Transition, jobs: Sequence[Any]) -> None:
+    """Takes each job as far as it can go now. Only the state in which it stops is stored."""
+    groups: dict[Transition, list[PendingJob]] = defaultdict(list)
+    for job in jobs:
+        _check_source(transition, job)
+        job.state = transition.target
+        release.prepare(job)
+        groups[release.next_transition(job, work.now)].append(job)
+    for following, group in groups.items():
+        apply(work, following, group, EXPIRED if following is EXPIRE else _NO_OUTCOME)
+
+
+def _write(
+    work: UnitOfWork, transition: Transition, jobs: Sequence[Any], outcome: Outcome
+) -> _Changed:
+    """Stores the new state, with the guard that suits the form in which the jobs came."""
+    match jobs[0]:
+        case Copy():
+            job_states.insert_if_absent(work.connection, jobs)
+            return _Changed()
+        case Report() | DeadLetter():
+            job_states.upsert_if_newer(work.connection, jobs, work.now)
+            # Also the reports that came too late for the row: their attempts have ended too.
+            return _Changed(events=[report.event for report in jobs])
+        case PendingJob() if transition.target.is_final:
+            for job in jobs:
+                job.state = job.state or State.WAITING
+            job_states.save(work.connection, jobs)
+            return _update(work, transition, [job.id for job in jobs], outcome)
+        case PendingJob():
+            return _save(work, transition, jobs)
+        case _:
+            return _update(work, transition, jobs, outcome)
+
+
+def _save(work: UnitOfWork, transition: Transition, jobs: Sequence[PendingJob]) -> _Changed:
+    """Writes whole jobs. Two effects are columns of the row, so they come before the write."""
+    sets_timer = Effect.SET_TIMER in transition.effects
+    joins_wait_queue = Effect.JOIN_WAIT_QUEUE in transition.effects
+    for job in jobs:
+        _check_source(transition, job)
+        job.state = transition.target
+        if sets_timer:
+            release.set_timer(work, job)
+        if joins_wait_queue:
+            release.join_wait_queue(work, job)
+    job_states.save(work.connection, jobs)
+    return _Changed(pending=jobs)
+
+
+def _update(
+    work: UnitOfWork, transition: Transition, ids: Sequence[str], outcome: Outcome
+) -> _Changed:
+    """Changes stored jobs by id. One that is in none of the source states stays as it is."""
+    rows = job_states.update_if_in_source_state(work.connection, transition, ids, outcome, work.now)
+    events = [
+        Event(
+            id=row.id,
+            state=transition.target,
+            queue=row.queue,
+            task=row.task,
+            generation=row.generation,
+            attempt=row.attempt,
+            finished_at=work.now,
+            result=outcome.result,
+            reason=outcome.reason,
+            error=outcome.error,
+            admitted=True,
+            traceparent=row.traceparent,
+        )
+        for row in rows
+    ]
+    return _Changed(events=events, properties=[row.properties for row in rows])
+
+
+def _check_source(transition: Transition, job: PendingJob) -> None:
+    """A job that was not read from its row has no state to check. Its maker has done that."""
+    if job.state is not None and job.state not in transition.sources:
+        raise IllegalTransition(f"cannot {transition.name} job {job.id!r}, which is {job.state}")
+
+
+def _update_permits(work: UnitOfWork, events: Sequence[Event]) -> None:
+    """A rate permit frees one period after its attempt starts, and any other when that ends."""
+    started = {(e.id, e.generation, e.attempt) for e in events if e.started_at is not None}
+    ended = {(e.id, e.generation, e.attempt) for e in events if e.finished_at is not None}
+    freed, timed = [], []
+    for permit in permits.held_without_timer(work.connection, {event.id for event in events}):
+        attempt = permit.job_id, permit.generation, permit.attempt
+        if permit.period is not None and attempt in started:
+            # Counted from now, which is never too early, whatever the worker's clock says.
+            timed.append((permit, work.wake_clock_at(work.now + permit.period)))
+        elif attempt in ended:
+            freed.append(permit)
+            work.changed_limits.add(permit.key)
+    permits.free(work.connection, freed)
+    permits.free_at(work.connection, timed)

@@ -1,0 +1,168 @@
+"""What the engine reads and writes about jobs, apart from their states."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from broker_sched.model import codec
+from broker_sched.model.rank import PHASE_DEAD_LETTER, PHASE_ENDED, PHASE_UNRELEASED
+from broker_sched.model.states import FINAL_STATES, State
+from broker_sched.protocol.requests import PickJob
+from broker_sched.store.rows import PENDING_COLUMNS, DeadLetter, PendingJob, Report
+from broker_sched.store.schema import aliases, askers, failed_attempts, jobs
+from broker_sched.store.sql import (
+    BulkInsert,
+    Connection,
+    Row,
+    columns,
+    ids_within,
+    in_chunk,
+    run_in_chunks,
+    skip_existing,
+    state_in,
+    unindexed,
+)
+
+_BRIEF = columns(
+    jobs, "id", "state", "generation", "attempt", "phase", "is_open", "run_id", "step", "item"
+)
+"""What most decisions need to know about a job. The functions below call it a brief row."""
+
+_brief = sa.select(*_BRIEF).where(in_chunk(jobs.c.id))
+_pending = sa.select(*columns(jobs, *PENDING_COLUMNS)).where(in_chunk(jobs.c.id))
+_update = jobs.update().where(in_chunk(jobs.c.id))
+
+
+def get(connection: Connection, ids: Collection[str]) -> list[Row]:
+    """The brief rows of those of the jobs that exist."""
+    return run_in_chunks(connection, _brief, ids)
+
+
+def get_by_seq(connection: Connection, seqs: Sequence[int]) -> Sequence[Row]:
+    return connection.execute(sa.select(*_BRIEF).where(jobs.c.seq.in_(seqs))).all()
+
+
+def find(connection: Connection, pick: PickJob) -> Row | None:
+    """A job's brief row, by its id or key. A duplicate's id leads to the first job."""
+    if pick.id is None:
+        condition = sa.and_(jobs.c.key == pick.key, jobs.c.task == pick.task)
+    else:
+        first = sa.select(aliases.c.job_id).where(aliases.c.id == pick.id).scalar_subquery()
+        condition = jobs.c.id == sa.func.coalesce(first, pick.id)
+    return connection.execute(sa.select(*_BRIEF).where(condition)).first()
+
+
+def load(connection: Connection, ids: Sequence[str]) -> list[PendingJob]:
+    """Whole jobs, in the order of `ids`."""
+    found = {}
+    for row in run_in_chunks(connection, _pending, ids):
+        fields: dict[str, Any] = dict(zip(PENDING_COLUMNS, row, strict=True))
+        fields["state"] = State(row.state)
+        found[row.id] = PendingJob(**fields)
+    return [found[job_id] for job_id in ids]
+
+
+def load_newest_that_fit(connection: Connection, seqs: Sequence[int]) -> list[PendingJob]:
+    """As many of these jobs as may be in memory together, newest first."""
+    sizes = sa.select(jobs.c.id, sa.func.length(jobs.c.body)).where(jobs.c.seq.in_(seqs))
+    return load(connection, ids_within(connection.execute(sizes.order_by(jobs.c.seq.desc())).all()))
+
+
+def unmasked_body(connection: Connection, job_id: str) -> bytes:
+    return connection.scalar(sa.select(jobs.c.body).where(jobs.c.id == job_id)) or b""
+
+
+def remove(connection: Connection, ids: Collection[str]) -> None:
+    """Deletes jobs, with their failed attempts and duplicates."""
+    for table in (failed_attempts, aliases, askers):
+        run_in_chunks(connection, table.delete().where(in_chunk(table.c.job_id)), ids)
+    run_in_chunks(connection, jobs.delete().where(in_chunk(jobs.c.id)), ids)
+
+
+# Failed attempts and dead letters
+
+_add_failures = BulkInsert(failed_attempts, on_conflict=skip_existing)
+_failures = sa.select(*columns(failed_attempts, "job_id", "generation", "attempt")).where(
+    in_chunk(failed_attempts.c.job_id)
+)
+_keep_letter = (
+    jobs.update()
+    .where(jobs.c.id == sa.bindparam("job"), jobs.c.state == str(State.FAILED))
+    .values(properties=sa.bindparam("its_properties"), body=sa.bindparam("its_body"))
+)
+
+
+def add_failed_attempts(connection: Connection, reports: Sequence[Report]) -> None:
+    _add_failures.run(connection, [_failure_row(report) for report in reports])
+
+
+def _failure_row(report: Report) -> tuple[Any, ...]:
+    event = report.event
+    return (
+        event.id,
+        event.generation,
+        event.attempt,
+        report.worker,
+        event.picked_at,
+        event.started_at,
+        event.finished_at,
+        event.reason,
+        event.error and codec.encode(event.error),
+    )
+
+
+def recorded_failures(connection: Connection, ids: Collection[str]) -> set[tuple[str, int, int]]:
+    """The id, generation and attempt of each failed attempt of these jobs."""
+    return set(map(tuple, run_in_chunks(connection, _failures, ids)))
+
+
+def keep_letters_if_failed(connection: Connection, letters: Sequence[DeadLetter]) -> None:
+    """Stores the messages for a replay. The body too, since two jobs may share an id."""
+    rows = [
+        {"job": letter.event.id, "its_properties": letter.properties, "its_body": letter.body}
+        for letter in letters
+    ]
+    if rows:
+        connection.execute(_keep_letter, rows)
+
+
+# Retries that are cancelled
+
+_is_retrying = jobs.c.state == str(State.RETRYING)
+
+
+def retrying_after(connection: Connection, ids: Collection[str], moment: float) -> set[str]:
+    """Those of the jobs whose retry comes later than `moment`."""
+    query = sa.select(jobs.c.id).where(in_chunk(jobs.c.id), _is_retrying, jobs.c.retry_at > moment)
+    return {row.id for row in run_in_chunks(connection, query, ids)}
+
+
+def begin_next_attempt_if_retrying(connection: Connection, ids: Collection[str]) -> None:
+    """Makes the row describe the attempt that waits in the retry ladder, not the failed one."""
+    statement = _update.where(_is_retrying, jobs.c.phase == PHASE_ENDED).values(
+        attempt=jobs.c.attempt + 1, phase=PHASE_UNRELEASED, started_at=None
+    )
+    run_in_chunks(connection, statement, ids)
+
+
+# Closing
+
+# Closing and reading in one statement makes each end count once.
+_close = (
+    _update.where(jobs.c.is_open, jobs.c.phase >= PHASE_DEAD_LETTER)
+    .where(state_in(unindexed(jobs.c.state), sorted(FINAL_STATES)))
+    .values(is_open=False, due_at=None)
+    .returning(*columns(jobs, "id", "state", "reason", "key"))
+    .returning(*columns(jobs, "run_id", "step", "item", "schedule", "tick"))
+)
+
+
+def close_if_ended(connection: Connection, ids: Collection[str]) -> list[Row]:
+    """Returns the jobs that were open and are final. A provisional cancel is no end."""
+    return run_in_chunks(connection, _close, ids)
+
+
+def close_unconditionally(connection: Connection, ids: Collection[str]) -> None:
+    """Makes sure that nothing follows from the end of these jobs."""
+    run_in_chunks(connection, _update.values(is_open=False), ids)

@@ -1,0 +1,69 @@
+"""What the engine reads and writes about runs."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from broker_sched.model import codec
+from broker_sched.model.errors import JobNotFound
+from broker_sched.model.states import UNFINISHED_STATES, State
+from broker_sched.store.schema import jobs, runs
+from broker_sched.store.sql import Connection, Row, in_chunk, run_in_chunks, state_in
+
+_this_run = runs.c.id == sa.bindparam("run")
+_get = sa.select(*(c for c in runs.c if c.name not in ("meta", "params"))).where(_this_run)
+_update = runs.update().where(_this_run)
+_unfinished_jobs = sa.select(jobs.c.id, jobs.c.state).where(
+    jobs.c.run_id == sa.bindparam("run"), state_in(jobs.c.state, UNFINISHED_STATES)
+)
+
+
+def get(connection: Connection, run_id: str) -> Row:
+    """A run's row, without its `meta` and `params`."""
+    if run := connection.execute(_get, {"run": run_id}).first():
+        return run
+    raise JobNotFound(f"there is no run {run_id!r}")
+
+
+def existing(connection: Connection, ids: Collection[str]) -> set[str]:
+    query = sa.select(runs.c.id).where(in_chunk(runs.c.id))
+    return {row.id for row in run_in_chunks(connection, query, ids)}
+
+
+def find_same(connection: Connection, run_id: str, name: str, key: str | None) -> str | None:
+    """The id of a run that has this id, or this workflow name and key."""
+    is_same = runs.c.id == run_id
+    if key is not None:
+        is_same |= sa.and_(runs.c.key == key, runs.c.name == name)
+    found: str | None = connection.scalar(sa.select(runs.c.id).where(is_same).limit(1))
+    return found
+
+
+def params(connection: Connection, run_id: str) -> dict[str, Any]:
+    stored = connection.execute(sa.select(runs.c.params).where(runs.c.id == run_id)).scalar_one()
+    found: dict[str, Any] = codec.decode(stored)
+    return found
+
+
+def insert(connection: Connection, **values: Any) -> None:
+    connection.execute(runs.insert(), values)
+
+
+def update(connection: Connection, run_id: str, **values: Any) -> None:
+    connection.execute(_update, {"run": run_id, **values})
+
+
+def unfinished_jobs(connection: Connection, run_id: str) -> Sequence[Row]:
+    return connection.execute(_unfinished_jobs.add_columns(jobs.c.phase), {"run": run_id}).all()
+
+
+def has_unfinished_jobs(connection: Connection, run_id: str) -> bool:
+    return connection.scalar(_unfinished_jobs.limit(1), {"run": run_id}) is not None
+
+
+def close_jobs(connection: Connection, run_id: str) -> None:
+    """Makes sure that nothing more follows from the end of any job that the run has now."""
+    # Naming every state lets the run's index find the jobs.
+    of_run = jobs.c.run_id == run_id, state_in(jobs.c.state, State)
+    connection.execute(jobs.update().where(*of_run, jobs.c.is_open).values(is_open=False))
