@@ -28,11 +28,11 @@ from broker_sched.server.metrics import Metrics
 from broker_sched.server.namespace_lock import lock_namespace
 from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
+from broker_sched.server.responder import Responder
 from broker_sched.server.services.clock import Clock
 from broker_sched.server.services.peers import Peers
 from broker_sched.server.services.pruner import prune_and_repeat_notices, prune_old_rows
 from broker_sched.server.services.relay import Relay
-from broker_sched.server.services.responder import Responder
 from broker_sched.server.services.tracker import Tracker
 from broker_sched.server.services.worker_registry import WorkerRegistry
 from broker_sched.server.transactions import Transactions
