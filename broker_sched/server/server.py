@@ -67,7 +67,7 @@ class Server:
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._relay = Relay(self._database, self._publisher)
         self._transactions = Transactions(
-            self._database, settings, self._relay, self._observers, self._committed
+            self._database, settings, self._observers, lease_for=self._relay.lease_for, on_commit=self._after_commit
         )
         self._relaying = BackgroundTasks()
         self._clock = Clock()
@@ -191,7 +191,8 @@ class Server:
         self.context.broker = BrokerSession(session.connection, tracker, registry)
         await first_of(*(service.run() for service in services))
 
-    def _committed(self, work: UnitOfWork) -> None:
+    def _after_commit(self, work: UnitOfWork, lease: str | None) -> None:
+        self._relay.committed(work.messages, lease)
         self._waiters.wake(work.finished_ids)
         self._clock.wake_at(work.earliest_timer)
         self.metrics.observe(work)

@@ -1,5 +1,6 @@
 """Runs the engine's decisions in transactions, and acts on each one once it is committed."""
 
+from broker_sched.protocol.message import Message
 import asyncio
 import contextlib
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from broker_sched.model.job import read_job
 from broker_sched.model.status import RunStatus
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.requests import GetRun
-from broker_sched.server.services.relay import Relay
 from broker_sched.settings import LARGEST_SIZE, Settings
 from broker_sched.store.database import Database
 from broker_sched.store.queries import jobs, outbox, run_status, stats
@@ -49,14 +49,16 @@ class Transactions:
         self,
         database: Database,
         settings: Settings,
-        relay: Relay,
         observers: Observers,
-        on_commit: Callable[[UnitOfWork], None],
+        *,
+        lease_for: Callable[[list[Message]], str | None],
+        on_commit: Callable[[UnitOfWork, str | None], None],
     ) -> None:
+        """`lease_for` leases the messages of a unit of work. `on_commit` gets both afterwards."""
         self._database = database
         self._names = Names(settings.namespace)
         self._max_job_size = settings.max_job_size
-        self._relay = relay
+        self._lease_for = lease_for
         self._observers = observers
         self._on_commit = on_commit
 
@@ -77,7 +79,7 @@ class Transactions:
         result = decide(work)
         follow_up.finish(work)
         stats.add(connection, work.ended_by_workers + work.ended_by_server, work.now)
-        lease = self._relay.lease_for(work.messages)
+        lease = self._lease_for(work.messages)
         outbox.add(connection, work.messages, lease)
         return _Committed(result, work, lease, self._observed_jobs(work), self._observed_runs(work))
 
@@ -85,8 +87,7 @@ class Transactions:
         if writing.cancelled() or writing.exception() is not None:
             return
         committed = writing.result()
-        self._relay.committed(committed.work.messages, committed.lease)
-        self._on_commit(committed.work)
+        self._on_commit(committed.work, committed.lease)
         for job in committed.ended_jobs:
             self._observers.ended(job.event, job.meta, job.size)
         for status in committed.ended_runs:
