@@ -10,7 +10,7 @@ import httpx
 import sqlalchemy as sa
 
 from benchmarks.harness import Harness, until
-from broker_sched.model.times import spell
+from broker_sched.model.times import iso_time
 from broker_sched.store import schema
 from tests.support.postgres import Postgres
 
@@ -37,7 +37,7 @@ def _browse(store, url, **settings):
         span = time.time() - began
         _multiply(harness, span)
         harness.server()
-        paths = _paths(spell(began), spell(began + span * _COPIES / 2))
+        paths = _paths(iso_time(began), iso_time(began + span * _COPIES / 2))
         with httpx.Client(base_url=harness.http_url, timeout=60) as http:
             for path in paths:  # A server that has just started has no counts yet.
                 _fetch(http, path)

@@ -25,6 +25,7 @@ def without_bom(data: bytes) -> bytes:
 
 
 def check_limits(data: bytes, what: str, max_size: int) -> None:
+    """Refuses JSON that is too large or nests too deep. `what` names it in the error."""
     if len(data) > max_size:
         raise InvalidJob(
             f"the {what} is {len(data):,} bytes, over the limit of {max_size:,}", Reason.TOO_LARGE
@@ -40,7 +41,7 @@ def _too_deep(data: bytes) -> bool:
     except RecursionError:
         return True
     except ValueError:
-        return False  # The reader says what is wrong with it.
+        return False  # It is no JSON, and `Reader` will say so.
     for _ in range(MAX_NESTING):
         level = [
             child
@@ -53,15 +54,18 @@ def _too_deep(data: bytes) -> bool:
 
 
 class Reader(Generic[T]):
-    """Reads one kind of document that somebody else wrote."""
+    """Reads and checks one kind of JSON document that may come from anywhere."""
 
-    def __init__(self, shape: type[T], what: str, *parts: type) -> None:
-        """`parts` are the shapes inside it whose fields may be misspelt too."""
-        self._decode = msgspec.json.Decoder(shape).decode
+    def __init__(self, struct: type[T], what: str, *parts: type) -> None:
+        """`what` names the document in errors. `parts` are the structs nested in it.
+
+        A misspelt field of any of them gets a hint at the right name.
+        """
+        self._decode = msgspec.json.Decoder(struct).decode
         self._fields = {
-            f for part in (shape, *parts) for f in getattr(part, "__struct_fields__", ())
+            f for part in (struct, *parts) for f in getattr(part, "__struct_fields__", ())
         }
-        self._own_fields = set(getattr(shape, "__struct_fields__", self._fields))
+        self._own_fields = set(getattr(struct, "__struct_fields__", self._fields))
         self._what = what
 
     def read(self, data: bytes, max_size: int, what: str | None = None) -> T:

@@ -102,7 +102,7 @@ class RunFailed(BrokerSchedError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of an error message that points a misspelt name to a real one."""
+    """A hint to append to an error: the known name closest to this one, or all if they are few."""
     names = sorted(known)
     spellings = {known.lower(): known for known in names[:2000]}
     if close := difflib.get_close_matches(name[:100].lower(), spellings, n=1):

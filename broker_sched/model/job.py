@@ -49,7 +49,7 @@ class Job(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         return data
 
 
-class _Label(msgspec.Struct):
+class _Outline(msgspec.Struct):
     """What can still be read from a job that is invalid or newer than we are."""
 
     id: Any = None
@@ -61,15 +61,16 @@ class _Label(msgspec.Struct):
 
 
 _JOB = codec.Reader(Job, "job")
-_read_label = msgspec.json.Decoder(_Label).decode
+_read_outline = msgspec.json.Decoder(_Outline).decode
 
 
 def read_job(body: bytes, max_size: int) -> Job:
+    """Reads and checks a job's body. Raises `InvalidJob`."""
     try:
         job = _JOB.read(body, max_size)
     except InvalidJob as error:
         if error.reason is Reason.INVALID_JOB:
-            _check_version(_label(body).v)  # A newer format may have fields that we lack.
+            _check_version(_outline(body).v)  # A newer format may have fields that we lack.
         raise
     if job.v != VERSION:
         _check_version(job.v)
@@ -81,7 +82,7 @@ def read_job(body: bytes, max_size: int) -> Job:
 
 
 def check_fields(job: Job) -> None:
-    """What the types cannot say. It also brings the fields into their one spelling."""
+    """Checks what the types cannot, and brings each field into its one spelling."""
     if type(job.priority) is str:
         job.priority = read_priority(job.priority)
     if job.queue is not None:
@@ -94,8 +95,8 @@ def check_fields(job: Job) -> None:
         job.expires_at = read_time(job.expires_at, "expires_at").isoformat()
 
 
-def needs_admission(job: "Job | _Label") -> bool:
-    """Whether only a server can tell when it may run."""
+def needs_admission(job: "Job | _Outline") -> bool:
+    """Whether the job has a key or a time, so that only a server can tell when it may run."""
     return job.key is not None or job.run_at is not None or job.delay is not None
 
 
@@ -108,19 +109,20 @@ def read_queue_name(name: str) -> str:
 
 
 def identify(body: bytes, message_id: str | bytes | None) -> tuple[str | None, str | None, bool]:
-    """The id and the task of any message, as far as it has them, and whether it asks to wait.
+    """The id and the task of any message, as far as it has them, and `needs_admission`.
 
     Workers and the tracker must agree on this, also for a body that is no valid job.
     """
-    label = _label(body)
+    outline = _outline(body)
     return (
-        _name(label.id) or id_from_property(message_id),
-        _name(label.task),
-        needs_admission(label),
+        _name(outline.id) or id_from_property(message_id),
+        _name(outline.task),
+        needs_admission(outline),
     )
 
 
 def id_from_property(message_id: str | bytes | None) -> str | None:
+    """The job id that an AMQP `message_id` stands for. A binary one is written in hex."""
     if isinstance(message_id, bytes):
         return message_id.hex()[:LONGEST_NAME]
     return message_id or None
@@ -144,11 +146,11 @@ def _check_version(version: object) -> None:
         )
 
 
-def _label(body: bytes) -> _Label:
+def _outline(body: bytes) -> _Outline:
     try:
-        return _read_label(codec.without_bom(body))
+        return _read_outline(codec.without_bom(body))
     except (ValueError, RecursionError):
-        return _Label()
+        return _Outline()
 
 
 def _name(value: object) -> str | None:

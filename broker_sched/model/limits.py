@@ -19,7 +19,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Permit(msgspec.Struct, array_like=True, gc=False):
-    """One slot out of `count`. With a period it frees that long after the job started."""
+    """One of the `count` permits of the limit `key`.
+
+    A permit with a period frees that long after its job started, and any other when the job ends.
+    """
 
     key: Annotated[str, Meta(max_length=200)]
     count: Annotated[int, Meta(ge=1, le=MOST_PERMITS)]
@@ -50,15 +53,18 @@ class Limit:
             )
         if self.rate is None and self.concurrency is None:
             raise ConfigError(f"limit {self.name!r} needs a rate or a concurrency")
-        for need in permits_of(self, None):
-            if type(need.count) is not int or not 1 <= need.count <= MOST_PERMITS:
+        for permit in permits_of(self, None):
+            if type(permit.count) is not int or not 1 <= permit.count <= MOST_PERMITS:
                 raise ConfigError(
-                    f"limit {self.name!r} must allow 1 to {MOST_PERMITS:,} jobs, not {need.count!r}"
+                    f"limit {self.name!r} must allow 1 to {MOST_PERMITS:,} jobs, not {permit.count!r}"
                 )
 
 
 def permits_of(limit: Limit, value: Any) -> list[Permit]:
-    """`value` is that of the `per` parameter. It is hashed, since it may be long or secret."""
+    """The permits that a job needs under a limit: one for its concurrency, one for its rate.
+
+    `value` is the job's argument for `per`. It is hashed, since it may be long or secret.
+    """
     suffix = ""
     if limit.per is not None:
         text = (

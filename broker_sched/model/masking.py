@@ -22,6 +22,7 @@ def is_secret(name: str) -> bool:
 
 
 def mask_urls(text: str) -> str:
+    """Hides the passwords and secret parameters of the URLs in a text."""
     if "://" not in text:
         return text
     text = _URL_PASSWORD.sub(rf"\1{MASK}@", text)
@@ -40,5 +41,6 @@ def mask(value: Any) -> Any:
 
 
 def masked(error: Error) -> Error:
+    """The error with the URLs in its message and traceback masked."""
     trace = error.traceback and mask_urls(error.traceback)
     return Error(error.type, mask_urls(error.message), trace)

@@ -1,4 +1,4 @@
-"""What one attempt came to."""
+"""How one attempt ended."""
 
 import traceback
 
@@ -32,13 +32,13 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def failure(reason: Reason, message: str) -> Outcome:
-    """A failure that no exception stands behind; its error type spells the reason."""
+    """A failure that is no exception. Its error type is the reason, as in `TooLarge`."""
     kind = reason.title().replace("_", "")
     return Outcome(reason=reason, error=Error(kind, clip(message)))
 
 
 def describe(error: BaseException) -> Error:
-    """Works for any exception, also one that cannot be printed."""
+    """An exception as text. It works for any exception, also one whose `__str__` raises."""
     kind = clip(type(error).__name__, 200)
     try:
         message = str(error)
@@ -52,7 +52,7 @@ def describe(error: BaseException) -> Error:
 
 
 def clip(text: str, length: int = _LONGEST_MESSAGE) -> str:
-    """Text that is short enough, and valid as UTF-8, to be sent."""
+    """Cuts the middle out of a long text, and escapes what is not valid as UTF-8."""
     if len(text) > length:
         text = f"{text[: length // 2]} … {text[-length // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -23,5 +23,5 @@ def read_priority(value: int | str) -> int:
 
 
 def from_property(priority: int | None) -> int:
-    """AMQP's property may be missing, or as high as 255."""
+    """The priority that an AMQP property stands for. That may be missing, or as high as 255."""
     return min(priority or Priority.MEDIUM.value, Priority.CRITICAL.value)

@@ -12,7 +12,7 @@ from msgspec import Meta
 from broker_sched.model import workflow
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job, check_fields
-from broker_sched.model.times import LONGEST_WAIT, spell
+from broker_sched.model.times import LONGEST_WAIT, iso_time
 from broker_sched.model.workflow import WorkflowData
 
 SKIP, ONCE, CATCH_UP = "skip", "once", "catch_up"
@@ -51,7 +51,7 @@ class ScheduleStatus(msgspec.Struct):
 
 
 def check(schedule: Schedule) -> Schedule:
-    """Also brings its fields into their one spelling."""
+    """Checks a schedule, and brings its fields into their one spelling. Raises `InvalidJob`."""
     from broker_sched.model import cron  # Only those who have schedules pay for croniter.
 
     try:
@@ -73,11 +73,11 @@ def check(schedule: Schedule) -> Schedule:
 
 
 def tick_id(name: str, tick: float) -> str:
-    return f"{name}@{spell(tick)}"
+    return f"{name}@{iso_time(tick)}"
 
 
 def next_tick(schedule: Schedule, after: float) -> float:
-    """For `cron` and `every`. A rate counts from 1970, so all servers find the same ticks."""
+    """The first tick after a time. `every` counts from 1970, so that all servers agree."""
     if schedule.every is not None:
         step = round(schedule.every * 1000)
         return (int(after * 1000 + 0.01) // step + 1) * step / 1000
@@ -87,7 +87,7 @@ def next_tick(schedule: Schedule, after: float) -> float:
 
 
 def ticks(schedule: Schedule, start: float, end: float) -> Iterator[float]:
-    """From `start` on, and before `end`."""
+    """The ticks from `start` on and before `end`. Ticks are whole milliseconds."""
     tick = start - 0.0005
     while (tick := next_tick(schedule, tick)) < end - 0.0004:
         yield tick
@@ -96,12 +96,12 @@ def ticks(schedule: Schedule, start: float, end: float) -> Iterator[float]:
 def catch_up(
     schedule: Schedule, next_at: float, missed_before: float, now: float
 ) -> tuple[list[float], list[float], float | None]:
-    """The missed ticks to make up for, the ticks that are due, and the next one."""
+    """The missed ticks that are still to fire, the ticks that are due, and the next tick."""
     if schedule.after_each is not None:
         return [], [round(next_at, 3)], None
     missed, due = [], []
     if next_at < missed_before:
-        missed = _made_up_for(schedule, next_at, missed_before)
+        missed = _missed_ticks_to_fire(schedule, next_at, missed_before)
         next_at = next_tick(schedule, missed_before - 0.0005)
     while next_at <= now:
         due.append(next_at)
@@ -109,8 +109,8 @@ def catch_up(
     return missed, due, next_at
 
 
-def _made_up_for(schedule: Schedule, start: float, end: float) -> list[float]:
-    """Which of the missed ticks to fire: the latest, found without walking through a long gap."""
+def _missed_ticks_to_fire(schedule: Schedule, start: float, end: float) -> list[float]:
+    """The latest missed ticks, as many as `misfire` wants. A long gap is not walked through."""
     wanted = {SKIP: 0, ONCE: 1, CATCH_UP: schedule.max_catch_up}[schedule.misfire]
     span = 1.0
     while wanted:

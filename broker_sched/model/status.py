@@ -1,4 +1,4 @@
-"""A job as the store remembers it."""
+"""Jobs and runs as the store remembers them."""
 
 from datetime import datetime
 from typing import Any

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 LONGEST_WAIT = 100 * 365 * 86_400
 _LONGEST_AGE = 50 * 365 * 86_400
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 def read_time(text: str, field: str) -> datetime:
@@ -22,17 +23,15 @@ def read_time(text: str, field: str) -> datetime:
 
 
 def read_duration(text: str) -> float:
-    if not (
-        match := re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?(ms|s|m|min|h|d)?", text.strip().lower())
-    ):
+    """The seconds in a text like 90, 500ms or 2h."""
+    match = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?(ms|s|m|min|h|d)?", text.strip().lower())
+    if not match:
         raise ValueError("a duration is seconds, or like 500ms, 15m, 2h or 7d")
-    return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86_400}.get(
-        match[2], 1
-    )
+    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
 
 
 def read_time_or_age(text: str, field: str) -> datetime:
-    """An age like 15m means that long ago."""
+    """Reads an ISO 8601 time, or an age like 15m, which means that long ago."""
     try:
         if text.strip().lower().endswith(("s", "m", "min", "h", "d")):
             return datetime.now(UTC) - timedelta(seconds=min(read_duration(text), _LONGEST_AGE))
@@ -42,13 +41,15 @@ def read_time_or_age(text: str, field: str) -> datetime:
 
 
 def epoch(text: str | None) -> float | None:
-    """For a time that `read_time` has accepted."""
+    """Seconds since 1970, of a time that `read_time` has accepted."""
     return None if text is None else read_time(text, "a time").timestamp()
 
 
 def moment(seconds: float) -> datetime:
+    """Seconds since 1970 as a datetime in UTC."""
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def spell(seconds: float) -> str:
+def iso_time(seconds: float) -> str:
+    """A time in ISO 8601, as in 2027-01-31T09:00:00Z."""
     return moment(seconds).isoformat().replace("+00:00", "Z")

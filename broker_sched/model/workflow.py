@@ -49,6 +49,8 @@ class WorkflowData(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
 
 
 class Graph(msgspec.Struct):
+    """By step name: its parents, its children, and its level, which is 1 with no parents."""
+
     parents: dict[str, list[str]]
     children: dict[str, list[str]]
     levels: dict[str, int]
@@ -80,7 +82,7 @@ def read_workflow(data: bytes) -> WorkflowData:
 
 
 def check(workflow: WorkflowData, more_params: tuple[str, ...] = ()) -> Graph:
-    """Also brings the steps' fields into their one spelling."""
+    """Checks a workflow and returns its graph. The steps' fields get their one spelling."""
     if not 0 < len(workflow.steps) <= MOST_STEPS:
         raise InvalidJob(f"a workflow has 1 to {MOST_STEPS:,} steps, not {len(workflow.steps):,}")
     if workflow.id is not None and not _PART.fullmatch(workflow.id):
@@ -108,10 +110,11 @@ def check(workflow: WorkflowData, more_params: tuple[str, ...] = ()) -> Graph:
 def refuse_unknown_params(
     workflow: WorkflowData, declared: Iterable[str], given: Iterable[str]
 ) -> None:
-    """A misspelt param would leave the default in force."""
+    """Refuses a param that the workflow neither declares nor uses: it is probably misspelt."""
     used = (name for s in workflow.steps.values() for kind, name in references(s) if kind == PARAM)
     known = {*declared, *used}
-    for name in set(given) - known:
+    if unknown := set(given) - known:
+        name = min(unknown)
         raise InvalidJob(f"the workflow has no param {name[:100]!r}{nearest(name, known)}")
 
 
@@ -134,6 +137,7 @@ def substitute(value: Any, look_up: Callable[[str, str], Any]) -> Any:
 
 
 def references(step: Step) -> list[tuple[str, str]]:
+    """The kind and name of each reference in a step's arguments."""
     found: list[tuple[str, str]] = []
     for value in (step.args, list(step.kwargs.values()), step.for_each):
         if value:
@@ -142,11 +146,14 @@ def references(step: Step) -> list[tuple[str, str]]:
 
 
 def parents_of(step: Step) -> list[str]:
+    """The steps named in `after`, and those whose result or outcome the step takes."""
     named = [step.after] if isinstance(step.after, str) else step.after
-    return list(dict.fromkeys([*named, *(n for kind, n in references(step) if kind != PARAM)]))
+    referenced = [name for kind, name in references(step) if kind != PARAM]
+    return list(dict.fromkeys(named + referenced))
 
 
 def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str]) -> list[str]:
+    """Returns the step's parents, or raises `ValueError`."""
     if not _PART.fullmatch(name):
         raise ValueError("a step's name is 1 to 100 characters, and none is '/'")
     if step.id is not None or step.key is not None:

@@ -1,4 +1,4 @@
-"""What workers tell the tracker, and what a publisher with `reply_to` gets back."""
+"""What workers report to the tracker, and what a publisher with `reply_to` gets back."""
 
 from typing import Annotated
 
@@ -39,15 +39,17 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     """The body of a job that came with no id, whose copy the tracker had to ignore."""
     priority: Annotated[int, Meta(ge=0, le=255)] | None = None
     admitted: bool = False
-    """A server released it, so something in the store may wait for its end."""
+    """A server released the job, so something in the store may wait for its end."""
     granted: bool = False
+    """The attempt holds permits."""
     waited: Annotated[float, Meta(ge=0, le=1e11)] | None = None
     """Seconds from when the attempt could run to its start, if the publisher gave its time."""
     traceparent: Annotated[str, Meta(pattern="^[0-9a-f-]{55}$")] | None = None
-    """Of the attempt's span."""
+    """The attempt's own span."""
 
     @property
     def phase(self) -> int:
+        """How far along its attempt this event is. See `model.rank`."""
         if self.finished_at is not None:
             return PHASE_ENDED
         started = 1 + self.updates if self.state is State.RUNNING else 0

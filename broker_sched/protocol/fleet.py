@@ -57,7 +57,7 @@ class QueueStatus(msgspec.Struct):
     workers: int = 0
     slots: int = 0
     busy: int = 0
-    """Of the slots of its workers, which may serve other queues too."""
+    """How many slots of its workers are in use. Those may serve other queues too."""
 
 
 class Point(msgspec.Struct):
@@ -95,6 +95,6 @@ class ServerStatus(msgspec.Struct, kw_only=True):
     tracker_backlog: int | None
     """Messages that the broker holds for the tracker."""
     tracker_lag: float
-    """The age in seconds of the oldest news that is not recorded yet."""
+    """The age in seconds of the oldest copy or event that is not recorded yet."""
     set_aside: int | None
     """Messages that could not be recorded."""

@@ -21,6 +21,7 @@ class Message(msgspec.Struct, gc=False):
 
 
 def persistent(exchange: str, routing_key: str | bytes, body: bytes, **properties: Any) -> Message:
+    """A JSON message that outlives a restart of the broker."""
     properties.update(content_type=JSON, delivery_mode=PERSISTENT)
     return Message(exchange, routing_key, body, properties)
 

@@ -1,4 +1,4 @@
-"""What all workers are told: cancellations, pauses, and which suspects began to run alone."""
+"""What all workers are told: cancels, pauses, and which suspects began to run alone."""
 
 import msgspec
 
@@ -10,6 +10,10 @@ KEPT_SECONDS = 3600
 
 class Notice(msgspec.Struct, omit_defaults=True, gc=False):
     kind: str
+    """`job` and `run` cancel, `queue` pauses or resumes, and `alone` says that a suspect started.
+
+    A worker publishes a `marker` to learn when it has read the stream to its end.
+    """
     name: str
     version: int = 1
     """A cancel covers generations up to this. Of a queue's notices, the highest counts."""

@@ -45,7 +45,7 @@ class SubmitJobs(msgspec.Struct, forbid_unknown_fields=True):
 
 class Submitted(msgspec.Struct):
     id: str
-    """That of the first job, if the key was taken and the tracker is not behind."""
+    """If the key was taken, the id of the job that holds it, unless the tracker is behind."""
     state: State
 
 
@@ -152,9 +152,9 @@ class PickJob(msgspec.Struct, forbid_unknown_fields=True):
     key: Name | None = None
 
     def __post_init__(self) -> None:
-        if (self.id is None) != (self.task is not None) or (self.task is None) != (
-            self.key is None
-        ):
+        is_by_id = self.id is not None and self.task is None and self.key is None
+        is_by_key = self.id is None and self.task is not None and self.key is not None
+        if not (is_by_id or is_by_key):
             raise ValueError("give an id, or else a task and a key")
 
 

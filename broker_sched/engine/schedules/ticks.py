@@ -24,7 +24,7 @@ from broker_sched.model.schedule import (
     tick_id,
 )
 from broker_sched.model.states import Reason, State
-from broker_sched.model.times import spell
+from broker_sched.model.times import iso_time
 from broker_sched.protocol.headers import read_traceparent
 from broker_sched.protocol.requests import PickJob
 from broker_sched.store.queries import jobs, schedules
@@ -208,7 +208,7 @@ def _start(work: UnitOfWork, ticks: Sequence[Tick]) -> None:
     apply(work, transitions.ADMIT, started)
     for tick in ticks:
         if (template := tick.schedule.workflow) is not None:
-            params = template.params | {TICK_PARAM: spell(tick.at)}
+            params = template.params | {TICK_PARAM: iso_time(tick.at)}
             data = replace(template, id=tick.id, params=params)
             runs.submit(work, data, workflow.check(data), schedule=tick.schedule.name, tick=tick.at)
 

@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.times import read_duration, spell
+from broker_sched.model.times import read_duration, iso_time
 from broker_sched.web.bridge import call
 from broker_sched.web.dashboard.formatting import counted, url
 from broker_sched.web.dashboard.forms import entered_filter, job_filter, read_form
@@ -77,7 +77,7 @@ async def _change_many(request: Request, op: str, form: QueryParams) -> Response
         count = (await call(request, op, params)).count
         return redirect(target, f"{done} {counted(count, 'job')}.")
     # The times become absolute, so that jobs submitted while the question is open are left alone.
-    times = {"until": spell(time.time())} | {
+    times = {"until": iso_time(time.time())} | {
         name: params[name].isoformat() for name in ("since", "until") if name in params
     }
     count = (await call(request, op, params | times | {"dry_run": True})).count
