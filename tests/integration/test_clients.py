@@ -193,4 +193,6 @@ def test_a_refused_job_is_not_sent_again(lab, make):
     lab.channel.queue_bind(queue, lab.names.jobs)
     with pytest.raises(SubmitUnconfirmed, match="may be full"):
         client.submit("noop")
+    # The refusal does not wait for a quorum queue to commit its own copy.
+    until(lambda: lab.depth(lab.names.queue("default")) >= 2)
     assert lab.depth(lab.names.queue("default")) == 2

@@ -22,7 +22,9 @@ def test_doctor_leads_from_nothing_to_a_healthy_fleet(lab, cli):
     assert "worker APP --queue default" in until(findings)["queues"]
     lab.worker()
     until(lambda: not findings())
-    verdicts = {line.split()[1]: line.split()[0] for line in cli("doctor").stdout.splitlines()}
+    # A finding's fix is on indented lines below it.
+    rows = [line.split() for line in cli("doctor").stdout.splitlines() if not line.startswith(" ")]
+    verdicts = {check: verdict for verdict, check, *_ in rows}
     named = "broker permissions topology priority server tracker workers queues clocks"
     loose = {"priority": "warning"} if QUEUE_TYPE == "quorum" else {}
     assert verdicts == dict.fromkeys(named.split(), "ok") | loose

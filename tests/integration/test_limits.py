@@ -72,7 +72,7 @@ def test_jobs_with_two_limits_keep_both(on_both):
         assert len(running) == len(set(running)) <= 2
 
 
-def test_a_killed_worker_leaks_no_slot(lab):
+def test_a_killed_worker_leaks_no_permit(lab):
     lab.fleet()
     jobs = [lab.client.submit("exclusive", args=[label]) for label in "ab"]
     until(lambda: lab.started() and waiting(lab) == 1)

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.lab import until
 
 
@@ -17,6 +19,7 @@ def test_a_critical_job_starts_next(lab):
     assert lab.started()[:4] == [0, 1, 2, "critical"]
 
 
+@pytest.mark.strict_priorities
 def test_a_backlog_runs_by_priority_then_by_age(lab):
     wanted = [[priority, n] for priority in range(10, 0, -1) for n in range(30)]
     lab.client.submit_many(

@@ -61,7 +61,7 @@ def test_a_sync_changes_only_its_own_app_and_keeps_a_pause(on_both):
     assert "was made at run time" in lab.cli("schedules", "sync", "mine").stderr
 
 
-def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
+def test_a_backfill_fires_each_missing_tick_once_and_in_order(on_both):
     lab = on_both
     lab.fleet()
     schedule = {"name": "s", "cron": "0 9 * * *", "job": {"task": "tick"}, "overlap": "skip"}
@@ -83,7 +83,7 @@ def test_a_backfill_fires_each_missing_tick_once_and_in_line(on_both):
 
 
 @pytest.mark.parametrize("kind", ["job", "workflow"])
-def test_a_tick_in_line_can_be_read_and_cancelled(on_both, kind):
+def test_a_waiting_tick_can_be_read_and_cancelled(on_both, kind):
     lab = on_both
     lab.fleet()
     job = {"task": "gated", "args": ["x"]}
