@@ -1,4 +1,4 @@
-"""Runs the Python in the manual. Each page gets the context that its examples take for granted."""
+"""Runs the Python in the manual, and checks the output that the pages show."""
 
 import re
 import shutil
@@ -11,17 +11,21 @@ import pytest
 from tests.support.lab import ROOT
 from tests.support.pages import blocks
 
+# What the shorter examples take for granted. It comes after a page's opening program, which
+# therefore has to run with its own imports alone.
 COMMON = """
 import asyncio, json, time, types
 from datetime import timedelta
 from broker_sched import *
 
-app = App()
+if "app" not in globals():
+    app = App()
 def task(name):
     return app.task(name=name)(lambda *args: args)
 """
 
-# A line `$N` stands for the page's block N.
+# The context of each page's shorter examples. A line `$N` stands for the page's block N.
+# A page that shows `$ python FILE` opens with that program, and its block 0 is not listed.
 PAGES = {
     "docs/tasks.md": """
         import pathlib
@@ -30,9 +34,9 @@ PAGES = {
             pathlib.Path(f"shop/{file}.py").touch()
         DSN, closed = "", []
         ConnectionPool = lambda _: types.SimpleNamespace(close=lambda: closed.append(1))
-        $0
         $1
         $2
+        $3
         with app.running():
             (job := export.submit(3)).result(30)
             assert job.status().progress.total == 3
@@ -40,70 +44,69 @@ PAGES = {
     """,
     "docs/submitting.md": """
         import aio_pika, os
-        @app.task(name="mail.send", queue="mail")
-        def send(to: str) -> str:
-            return to
         order, session = types.SimpleNamespace(), types.SimpleNamespace(commit=list)
         async def main():
-            $0
-            assert [each.result(30) for each in jobs] == ["a@example.org", "b@example.org"]
             $1
+            assert [each.result(30) for each in jobs] == ["a@example.org", "b@example.org"]
+            $2
             assert app.job(order.mail_job_id).result(30) == "a@example.org"
             url = os.environ["BROKER_SCHED_URL"]
             async with await aio_pika.connect(url) as my_aio_pika_connection:
-                $2
+                $3
             assert app.job(job.id).result(30) == "a@example.org"
         with app.running():
             asyncio.run(main())
     """,
     "docs/timed-jobs.md": """
-        remind, expire, user, number = task("remind"), task("expire"), "a", 17
+        expire, number = task("expire"), 17
         with app.running():
-            $0
             $1
+            $2
             jobs = Client().request("jobs.list", {"state": "cancelled"})["jobs"]
             assert [each["key"] for each in jobs] == ["order-17"]
     """,
     "docs/cancelling.md": """
-        @app.task
-        def task(rows):
-            $1
-            return "done"
+        $2
         flow = Workflow("w")
-        flow.step("later", task.options(delay=60), [])
+        flow.step("later", export.options(delay=60), [])
         with app.running():
-            job, run = task.options(delay=60).submit([]), app.submit_run(flow)
-            $0
+            job = expire.options(delay=60, key="order-17").submit(17)
+            run = app.submit_run(flow)
+            assert job.status().state == "scheduled"
+            $1
             assert job.status().state == run.status().state == "cancelled"
-            assert task.submit([1]).result(30) == "done"
+            assert export.submit(["a"]).result(30) == "done"
     """,
     "docs/failures.md": """
-        bank = types.SimpleNamespace(is_busy=lambda: False, has_refused=bool)
-        $0
+        bank = types.SimpleNamespace(is_busy=lambda: False, refund=lambda _: int("no number"))
+        $1
         with app.running():
-            job = charge.submit(1)
+            job = refund.submit(1)
         with app.running():
             assert (job.status().state, job.status().attempt) == ("failed", 1)
     """,
     "docs/limits.md": """
-        $0
-        with app.running():
-            assert charge.submit(1, 100).result(30) is None
+        assert job.result() is None
     """,
     "docs/schedules.md": """
-        report, poll, nightly_workflow = task("report"), task("poll"), Workflow("nightly")
+        poll, nightly_workflow = task("poll"), Workflow("nightly")
         nightly_workflow.step("only", report)
-        $0
+        $1
         with app.running():
-            $1
+            $2
             assert len(Client().request("schedules.list")["schedules"]) == 4
     """,
     "docs/workflows.md": """
-        list_regions, total, merge, notify, alert = map(task, "abcde")
+        import pathlib
+        from ruamel.yaml import YAML
+        notify, alert = task("notify"), task("alert")
         app.task(name="f", queue="mail")(lambda: None)
+        $1
         with app.running():
-            $0
-            assert run.result()["merge"] == [[[2027]]]
+            $2
+            assert run.result()["merge"] == 35
+            from_file = app.submit_run(YAML(typ="safe").load(pathlib.Path("0.yaml")))
+            assert from_file.result(30) == run.result()
     """,
     "docs/metrics.md": """
         with app.running():
@@ -121,23 +124,35 @@ PAGES = {
         assert "needs meta.tenant" in refusal
     """,
     "docs/wire-protocol.md": """
-        import os, pika
         app.task(name="tasks.add")(lambda a, b: a + b)
-        url = pika.URLParameters(os.environ["BROKER_SCHED_URL"])
-        with app.running(), pika.BlockingConnection(url) as connection:
-            channel = connection.channel()
+        with app.running():
             $0
             assert app.job("sum-1").result(30) == 5
     """,
+    "docs/celery.md": "",
+    "docs/guarantees.md": "",
 }
-RUN_ELSEWHERE = {"docs/testing.md", "docs/writing-a-plugin.md"}
+RUN_ELSEWHERE = {
+    "docs/django.md",
+    "docs/testing.md",
+    "docs/tutorial.md",
+    "docs/writing-a-plugin.md",
+}
+
+
+def shown_run(page):
+    """The file name and the output of the page's opening program, or None if it has none."""
+    for session in blocks(page, "console"):
+        if shown := re.fullmatch(r"\$ python (\S+)[^\n]*\n(.*)", session, re.DOTALL):
+            return shown.groups()
+    return None
 
 
 def test_no_page_is_left_out():
     pages = {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")}
     assert set(filter(blocks, pages)) == PAGES.keys() | RUN_ELSEWHERE
     for page, context in PAGES.items():
-        assert context.count("$") == len(blocks(page)), page
+        assert context.count("$") + bool(shown_run(page)) == len(blocks(page)), page
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -147,9 +162,15 @@ def test_the_examples_of_a_page(lab, page):
         lambda place: textwrap.indent(blocks(page)[int(place[2])], place[1]),
         COMMON + textwrap.dedent(PAGES[page]),
     )
-    (lab.folder / "example.py").write_text(program.replace('"sched.', f'"{lab.namespace}.'))
-    done = lab.run(sys.executable, "example.py")
+    file, output = shown_run(page) or ("example.py", "")
+    if output:
+        program = blocks(page)[0] + program
+    (lab.folder / file).write_text(program.replace('"sched.', f'"{lab.namespace}.'))
+    for index, text in enumerate(blocks(page, "yaml")):
+        (lab.folder / f"{index}.yaml").write_text(text)
+    done = lab.run(sys.executable, file)
     assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(output)
 
 
 def test_the_django_example_submits_on_commit_and_closes_its_connections(lab):
@@ -157,6 +178,7 @@ def test_the_django_example_submits_on_commit_and_closes_its_connections(lab):
     worker = lab.fleet(app="jobs:app")
     done = lab.run(sys.executable, "buy.py")
     assert done.stdout == "the card was refused\nconfirmed to b@example.org\n", done.stderr
+    assert [done.stdout] == blocks("docs/django.md", "text")
     assert len(lab.client.request("jobs.list")["jobs"]) == 1
     files = psutil.Process(*worker.descendants()).open_files()
     assert not [file for file in files if file.path.endswith("store.db")]

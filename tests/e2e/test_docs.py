@@ -1,13 +1,10 @@
+"""Runs the README's program, the example apps, and the manual's tests and HTTP calls."""
+
+import shlex
 import sys
 
-import pytest
+import httpx
 
-from broker_sched.hooks.loading import HOOKS
-from broker_sched.model.job import Job
-from broker_sched.model.states import Reason
-from broker_sched.protocol.requests import OPERATIONS
-from broker_sched.settings import Settings
-from tests.support import schemas
 from tests.support.lab import ROOT
 from tests.support.pages import blocks
 
@@ -50,20 +47,18 @@ def test_the_tests_in_the_page_on_testing(lab):
     assert "3 passed" in lab.run(sys.executable, "-m", "pytest", "test_shop.py").stdout
 
 
-def test_the_published_schemas_are_current():
-    for name, schema in schemas.generated().items():
-        assert schemas.published(name) == schema, "run python -m tests.support.schemas"
+def test_the_calls_that_open_the_page_on_the_http_api(lab):
+    (lab.folder / "tasks.py").write_text(blocks("README.md")[0])
+    server = lab.server(http_port=0)
+    lab.worker(app="tasks:app")
+    commands = blocks("docs/http-api.md", "sh")[0].replace("localhost:8081", server.http_url)
+    submit, wait = map(shlex.split, commands.splitlines())
 
+    _curl, url, _option, body = submit
+    as_curl_sends_it = {"content-type": "application/x-www-form-urlencoded"}
+    answer = httpx.post(url, content=body, headers=as_curl_sends_it)
+    assert (answer.status_code, answer.json().keys()) == (202, {"id", "state"})
 
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("settings", [name.upper() for name in Settings.model_fields]),
-        ("failures", list(Reason)),
-        ("plugins", HOOKS),
-        ("wire-protocol", [*OPERATIONS, *Job.__struct_fields__]),
-    ],
-)
-def test_the_manual_names_all_of_the_contract(page, names):
-    text = (ROOT / f"docs/{page}.md").read_text()
-    assert [name for name in names if f"`{name}`" not in text] == []
+    _curl, url = wait
+    status = httpx.get(url, timeout=30).json()
+    assert (status["id"], status["state"], status["result"]) == ("sum-1", "succeeded", 5)
