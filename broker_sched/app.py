@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from datetime import timedelta
 from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
-from broker_sched.client.envelopes import JobLike, in_seconds
 from broker_sched.client.handles import JobHandle
 from broker_sched.client.runs import RunHandle, WorkflowLike
+from broker_sched.client.submitting import JobLike, in_seconds
 from broker_sched.client.sync import Client
 from broker_sched.model import codec, schedule
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest

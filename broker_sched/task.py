@@ -8,9 +8,9 @@ from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from broker_sched.client.envelopes import make_job
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
-from broker_sched.client.submitting import Draft, each_of, submit_async
+from broker_sched.client.session import cancel_by_key, submit_async
+from broker_sched.client.submitting import CheckedJob, convert_each, make_job
 from broker_sched.client.sync import Client
 from broker_sched.model.errors import ConfigError, InvalidJob, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job, new_id
@@ -38,7 +38,10 @@ class Options(TypedDict, total=False):
 
 
 class Task(Generic[P, Called, R]):
-    """Still the plain function when called. `R` is its result, and `Called` what a call returns."""
+    """A registered function. Calling it runs the function here, and `submit` makes a job of it.
+
+    `R` is a job's result. `Called` is what a direct call returns: a coroutine, for an `async def`.
+    """
 
     def __init__(self, definition: TaskDefinition, client: Callable[[], Client]) -> None:
         if definition.function is not None:
@@ -63,9 +66,11 @@ class Task(Generic[P, Called, R]):
         return called
 
     def options(self, **options: Unpack[Options]) -> Self:
-        """The same task with other fields for its jobs."""
-        for name in options.keys() - Options.__annotations__.keys():
-            raise InvalidJob(f"unknown option {name!r}{nearest(name, Options.__annotations__)}")
+        """Returns a copy of the task whose jobs have these fields."""
+        known = Options.__annotations__
+        for name in options:
+            if name not in known:
+                raise InvalidJob(f"unknown option {name!r}{nearest(name, known)}")
         job = make_job(self._template, options, self._client()._settings.max_job_size)
         changed = copy.copy(self)
         changed._has_own_priority |= options.get("priority") is not None
@@ -73,37 +78,38 @@ class Task(Generic[P, Called, R]):
         return changed
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
-        """The job as data with its id fixed, for `app.submit` after a database commit."""
-        draft = self._draft(args, kwargs)
-        self._client()._builder.build_without_hooks(
-            draft
-        )  # What is too large must fail before that.
-        return draft.job
+        """Returns the job as data with its id fixed, for `app.submit` after a database commit."""
+        checked = self._checked_job(args, kwargs)
+        # A job that is too large must fail now, and not after the caller's commit.
+        self._client()._builder.build_without_hooks(checked)
+        return checked.job
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
         """Returns once the broker has confirmed the job."""
         client = self._client()
-        (job_id,) = client._submit([self._draft(args, kwargs)])
+        (job_id,) = client._submit([self._checked_job(args, kwargs)])
         return JobHandle(client, job_id, self._definition.signature.result)
 
     async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncJobHandle[R]:
         client = self._client()
-        (job_id,) = await submit_async(client._builder, client, [self._draft(args, kwargs)])
+        (job_id,) = await submit_async(client, [self._checked_job(args, kwargs)])
         return AsyncJobHandle(client, job_id, self._definition.signature.result)
 
     def submit_many(
         self, calls: Iterable[tuple[Any, ...] | list[Any] | Mapping[str, Any]]
     ) -> list[JobHandle[R]]:
-        """One job for each tuple of arguments, or dict of keyword arguments.
+        """Submits one job for each tuple of arguments, or dict of keyword arguments.
 
-        It checks all first, then submits them without waiting for each confirm in turn.
+        It checks all jobs first, then submits them without waiting for each confirm.
         """
         if self._template.id is not None or self._template.key is not None:
             raise InvalidJob(
                 "many jobs cannot share one id or key: use app.submit_many with prepare"
             )
-        client, adapter = self._client(), self._definition.signature.result
-        ids = client._submit(each_of(calls, lambda call: self._draft(*_arguments(call))))
+        client = self._client()
+        adapter = self._definition.signature.result
+        jobs = convert_each(calls, lambda call: self._checked_job(*_arguments(call)))
+        ids = client._submit(jobs)
         return [JobHandle(client, job_id, adapter) for job_id in ids]
 
     def cancel(self, *, key: str) -> CancelOutcome:
@@ -111,14 +117,12 @@ class Task(Generic[P, Called, R]):
         return self._client().cancel(self.name, key=key)
 
     async def cancel_async(self, *, key: str) -> CancelOutcome:
-        return await self._client()._call(
-            lambda session: session.cancel("jobs.cancel", task=self.name, key=key)
-        )
+        return await self._client()._run_async(cancel_by_key(self.name, key))
 
-    def _draft(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Draft:
+    def _checked_job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CheckedJob:
         args, kwargs = self._definition.signature.dump(args, kwargs)
         job = replace(self._template, args=args, kwargs=kwargs, id=self._template.id or new_id())
-        return Draft(job, self._has_own_priority, self._definition)
+        return CheckedJob(job, self._has_own_priority, self._definition)
 
 
 def _arguments(call: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -10,10 +10,9 @@ from aio_pika.abc import AbstractConnection
 from broker_sched.builtin import tracing
 from broker_sched.client import runs
 from broker_sched.client.aio_transport import AioPikaTransport
-from broker_sched.client.envelopes import JobLike
-from broker_sched.client.handles import AsyncJobHandle, Work, checked_id
-from broker_sched.client.session import ClientSession
-from broker_sched.client.submitting import MessageBuilder, each_of, submit_async
+from broker_sched.client.handles import AsyncJobHandle, checked_id
+from broker_sched.client.session import ClientSession, Work, cancel_by_key, submit_async
+from broker_sched.client.submitting import JobLike, MessageBuilder, convert_each
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.protocol.fleet import Stats
 from broker_sched.protocol.requests import CancelOutcome
@@ -49,18 +48,18 @@ class AsyncClient:
         await self.close()
 
     async def submit(self, job: str | JobLike, /, **fields: Any) -> AsyncJobHandle[Any]:
-        ids = await submit_async(self._builder, self, [self._builder.draft(job, fields)])
+        ids = await submit_async(self, [self._builder.check(job, fields)])
         return AsyncJobHandle(self, ids[0])
 
     async def submit_many(self, jobs: Iterable[JobLike]) -> list[AsyncJobHandle[Any]]:
-        ids = await submit_async(self._builder, self, each_of(jobs, self._builder.draft))
+        ids = await submit_async(self, convert_each(jobs, self._builder.check))
         return [AsyncJobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> AsyncJobHandle[Any]:
         return AsyncJobHandle(self, checked_id(job_id))
 
     async def cancel(self, task: str, *, key: str) -> CancelOutcome:
-        return await self._call(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+        return await self._run_async(cancel_by_key(task, key))
 
     async def submit_run(
         self,
@@ -72,19 +71,22 @@ class AsyncClient:
         meta: Mapping[str, Any] | None = None,
     ) -> runs.AsyncRunHandle:
         request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
-        return runs.AsyncRunHandle(self, await self._call(lambda s: runs.submit(s, request)))
+        run_id = await self._run_async(lambda session: runs.submit(session, request))
+        return runs.AsyncRunHandle(self, run_id)
 
     def get_run(self, run_id: object) -> runs.AsyncRunHandle:
         return runs.AsyncRunHandle(self, checked_id(run_id))
 
     async def stats(self, *, window: float | timedelta = 86_400, queue: str | None = None) -> Stats:
-        return await self._call(lambda session: session.stats(window, queue))
+        return await self._run_async(lambda session: session.stats(window, queue))
 
     async def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any:
         headers = tracing.current_headers()
-        answer = await self._call(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        answer = await self._run_async(
+            lambda session: session.request(op, params or {}, timeout, headers=headers)
+        )
         return msgspec.to_builtins(answer)
 
     async def close(self) -> None:
@@ -92,7 +94,7 @@ class AsyncClient:
         if session is not None:
             await session.close()
 
-    async def _call(self, work: Work[T]) -> T:
+    async def _run_async(self, work: Work[T]) -> T:
         if self._session is None:
             self._session = ClientSession(self._settings, self._connect, {DEFAULT_QUEUE})
         return await work(self._session)

@@ -15,11 +15,10 @@ from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
 from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
-from broker_sched.client.envelopes import DIRECT_REPLY
-from broker_sched.client.transport import Answers
+from broker_sched.client.transport import DIRECT_REPLY, PendingRequests
 from broker_sched.protocol.message import Message
 
-_FAULTS = (aiormq.AMQPError, OSError, EOFError, RuntimeError)
+_LIBRARY_ERRORS = (aiormq.AMQPError, OSError, EOFError, RuntimeError)
 _CODES = {
     aiormq.ChannelAccessRefused: errors.ACCESS_REFUSED,
     aiormq.ChannelNotFoundEntity: errors.NOT_FOUND,
@@ -33,7 +32,7 @@ class AioPikaTransport:
         self._is_ours = is_ours
         self._is_broken = False
         self._channels: list[AbstractChannel] = []
-        self._replies: tuple[Any, Answers] | None = None
+        self._replies: tuple[Any, PendingRequests] | None = None
         self._opening = asyncio.Lock()
 
     @classmethod
@@ -49,7 +48,7 @@ class AioPikaTransport:
                 ssl_context=tls_options.context,
                 client_properties={"connection_name": "broker-sched client"},
             )
-        except _FAULTS as error:
+        except _LIBRARY_ERRORS as error:
             if "ACCESS_REFUSED" in str(error):
                 raise errors.login_refused(url) from None
             if isinstance(error, aiormq.AuthenticationError):
@@ -77,31 +76,31 @@ class AioPikaTransport:
 
     async def declare(self, declarations: list[Declaration]) -> None:
         channel = await self._channel(publisher_confirms=False)
-        with _as_lost():
+        with _translate_errors():
             for item in declarations:
                 await _declare(channel, item)
 
     async def publish(self, batch: Batch) -> None:
         async def publish_one(index: int, message: Message) -> None:
-            with _as_lost():
+            with _translate_errors():
                 try:
                     await _send(self._publishing, message)
                 except aiormq.PublishError:
                     self._is_broken = True  # Starting over declares the missing part again.
                     raise ConnectionLost(f"no queue is bound to {message.exchange}") from None
                 except aiormq.DeliveryError:
-                    return
+                    return  # A queue refused the message, so it stays unconfirmed.
             del batch.unconfirmed[index]
 
-        sends = [publish_one(*entry) for entry in batch.unconfirmed.items()]
-        failures = await asyncio.gather(*sends, return_exceptions=True)
-        for error in filter(None, failures):
-            raise error
+        sends = [publish_one(index, message) for index, message in batch.unconfirmed.items()]
+        for result in await asyncio.gather(*sends, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
 
     async def ask(self, request: Message) -> bytes:
-        channel, answers = await self._reply_channel()
-        with _as_lost():
-            return await answers.expect(request, lambda: _send(channel, request))
+        channel, pending = await self._reply_channel()
+        with _translate_errors():
+            return await pending.send_and_wait(request, lambda: _send(channel, request))
 
     async def is_blocked(self) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -114,31 +113,34 @@ class AioPikaTransport:
 
     async def close(self) -> None:
         for owned in [self._connection] if self._is_ours else self._channels:
-            with contextlib.suppress(ConnectionLost), _as_lost():
+            with contextlib.suppress(ConnectionLost), _translate_errors():
                 await asyncio.wait_for(owned.close(), CLOSE_TIMEOUT)
 
     async def _channel(self, **options: Any) -> Any:
-        """aiormq's channel, which a robust connection does not revive behind our back."""
-        with _as_lost():
+        """Opens a channel and returns aiormq's own, which a robust connection does not reopen."""
+        with _translate_errors():
             channel = await self._connection.channel(**options)
             self._channels.append(channel)
             return await channel.get_underlay_channel()
 
-    async def _reply_channel(self) -> tuple[Any, Answers]:
+    async def _reply_channel(self) -> tuple[Any, PendingRequests]:
         async with self._opening:
             if self._replies is None or self._replies[0].is_closed:
-                channel, answers = await self._channel(publisher_confirms=False), Answers()
+                channel = await self._channel(publisher_confirms=False)
+                pending = PendingRequests()
 
                 async def on_reply(message: Any) -> None:
-                    answers.give(message.header.properties.correlation_id, message.body)
+                    pending.resolve(message.header.properties.correlation_id, message.body)
 
                 def on_closed(closed: asyncio.Future[Any]) -> None:
-                    answers.fail(_lost(None if closed.cancelled() else closed.exception()))
+                    pending.fail_all(
+                        _connection_lost(None if closed.cancelled() else closed.exception())
+                    )
 
                 channel.closing.add_done_callback(on_closed)
-                with _as_lost():
+                with _translate_errors():
                     await channel.basic_consume(DIRECT_REPLY, on_reply, no_ack=True)
-                self._replies = channel, answers
+                self._replies = channel, pending
             return self._replies
 
 
@@ -167,18 +169,19 @@ async def _declare(channel: Any, item: Declaration) -> None:
 
 
 @contextlib.contextmanager
-def _as_lost() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Turns whatever aio-pika raises for a broken connection into `ConnectionLost`."""
     try:
         yield
-    except _FAULTS as error:
-        raise _lost(error) from None
+    except _LIBRARY_ERRORS as error:
+        raise _connection_lost(error) from None
     except asyncio.CancelledError:
         # aiormq also cancels the calls on a connection that it has lost.
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise _lost(None) from None
+        raise _connection_lost(None) from None
 
 
-def _lost(error: BaseException | None) -> ConnectionLost:
+def _connection_lost(error: BaseException | None) -> ConnectionLost:
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
     return ConnectionLost(str(error or "") or "the connection was lost", code)

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from broker_sched.builtin import tracing
-from broker_sched.client.handles import AsyncJobHandle, Awaits, Blocks, JobHandle
-from broker_sched.client.session import ClientSession
+from broker_sched.client.handles import AsyncJobHandle, JobHandle
+from broker_sched.client.session import AwaitableClient, BlockingClient, ClientSession
 from broker_sched.model import workflow
 from broker_sched.model.errors import (
     BrokerUnavailable,
@@ -24,17 +24,24 @@ from broker_sched.protocol.requests import CancelOutcome
 from broker_sched.tasks.values import ANY, InvalidValue
 
 
-class _Built(Protocol):
+class _HasToDict(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-WorkflowLike = _Built | Mapping[str, Any]
-RunRequest = tuple[bytes, float, dict[str, str]]
-"""A checked `runs.submit`, the seconds that its size adds to the timeout, and its headers."""
+WorkflowLike = _HasToDict | Mapping[str, Any]
+
+
+class RunRequest(NamedTuple):
+    """A checked `runs.submit`."""
+
+    body: bytes
+    extra_time: float
+    """The seconds that the workflow's size adds to the timeout."""
+    headers: Mapping[str, str]
 
 
 def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any) -> RunRequest:
-    """On the caller's thread, which has the caller's span."""
+    """Checks a workflow on the caller's thread, which also has the caller's span."""
     data = dict(given) if isinstance(given, Mapping) else given.to_dict()
     data |= {name: value for name, value in fields.items() if value is not None}
     declared = data.get("params") or {}
@@ -48,15 +55,18 @@ def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields:
     workflow.check(checked)
     if params:
         workflow.refuse_unknown_params(checked, declared, params)
-    return body, len(checked.steps) / 1000, tracing.current_headers()
+    return RunRequest(body, extra_time=len(checked.steps) / 1000, headers=tracing.current_headers())
 
 
 async def submit(session: ClientSession, request: RunRequest) -> str:
-    body, extra, headers = request
-    return str((await session.request("runs.submit", body, extra_time=extra, headers=headers)).id)
+    run = await session.request(
+        "runs.submit", request.body, extra_time=request.extra_time, headers=request.headers
+    )
+    return str(run.id)
 
 
 async def whole_status(session: ClientSession, run_id: str, *, results: bool = False) -> RunStatus:
+    """Returns a run's status with all its steps, which a server sends page by page."""
     params = {"id": run_id, "results": results}
     status: RunStatus = await session.request("runs.get", params)
     while status.cursor is not None:
@@ -67,9 +77,11 @@ async def whole_status(session: ClientSession, run_id: str, *, results: bool = F
 
 
 async def _has_ended(session: ClientSession, run_id: str) -> bool:
+    """Waits a moment for the run's end. While no server answers, the run has not ended."""
     with contextlib.suppress(BrokerUnavailable, ServerUnavailable):
         try:
-            status = await session.request("runs.get", {"id": run_id, "wait": 2, "limit": 0}, 5)
+            params = {"id": run_id, "wait": 2, "limit": 0}
+            status = await session.request("runs.get", params, timeout=5)
             return bool(status.state.is_final)
         except RequestFailed as error:
             if error.code != "unavailable":
@@ -96,7 +108,7 @@ async def _result(session: ClientSession, run_id: str, timeout: float | None) ->
 
 
 class RunHandle:
-    def __init__(self, client: Blocks, run_id: str) -> None:
+    def __init__(self, client: BlockingClient, run_id: str) -> None:
         self.id = run_id
         self._client = client
 
@@ -119,21 +131,25 @@ class RunHandle:
 
 
 class AsyncRunHandle:
-    def __init__(self, client: Awaits, run_id: str) -> None:
+    def __init__(self, client: AwaitableClient, run_id: str) -> None:
         self.id = run_id
         self._client = client
 
     async def result(self, timeout: float | None = None) -> dict[str, Any]:
-        return await self._client._call(lambda session: _result(session, self.id, timeout))
+        return await self._client._run_async(lambda session: _result(session, self.id, timeout))
 
     async def status(self) -> RunStatus:
-        return await self._client._call(lambda session: whole_status(session, self.id))
+        return await self._client._run_async(lambda session: whole_status(session, self.id))
 
     def job(self, step: str) -> AsyncJobHandle[Any]:
         return AsyncJobHandle(self._client, workflow.job_id(self.id, step))
 
     async def cancel(self) -> CancelOutcome:
-        return await self._client._call(lambda session: session.cancel("runs.cancel", id=self.id))
+        return await self._client._run_async(
+            lambda session: session.cancel("runs.cancel", id=self.id)
+        )
 
     async def resume(self) -> None:
-        await self._client._call(lambda session: session.request("runs.resume", {"id": self.id}))
+        await self._client._run_async(
+            lambda session: session.request("runs.resume", {"id": self.id})
+        )

@@ -1,81 +1,99 @@
-"""Submits and requests with deadlines, across lost connections, on any `Transport`."""
+"""Publishes a client's jobs and requests within their deadlines, across lost connections."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Protocol, TypeVar
+
+import msgspec
 
 from broker_sched.amqp import errors, topology
 from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
-from broker_sched.client.envelopes import Envelope, in_seconds, read_response, request_message
-from broker_sched.client.transport import Transport
+from broker_sched.builtin import tracing
+from broker_sched.client.submitting import CheckedJob, JobMessage, MessageBuilder, in_seconds
+from broker_sched.client.transport import DIRECT_REPLY, Transport
 from broker_sched.client.watcher import Watcher
 from broker_sched.loops import all_of
+from broker_sched.model import codec
 from broker_sched.model.errors import (
     BrokerBlocked,
     BrokerSchedError,
+    JobNotFound,
+    RequestFailed,
     ServerUnavailable,
     SubmitUnconfirmed,
 )
 from broker_sched.model.status import JobStatus
+from broker_sched.model.workflow import LARGEST_WORKFLOW
 from broker_sched.protocol.fleet import Stats
-from broker_sched.protocol.requests import OPERATIONS, CancelOutcome
+from broker_sched.protocol.message import JSON, Message
+from broker_sched.protocol.requests import OPERATIONS, CancelOutcome, Request, Response
 from broker_sched.settings import MIB, Settings
+from broker_sched.tasks.values import ANY, InvalidValue
 
+T = TypeVar("T")
+
+# A large submit is published in windows, and each window has its own timeout.
 _WINDOW_JOBS = 500
 _WINDOW_BYTES = 4 * MIB
 _WINDOWS_IN_FLIGHT = 3
-_PAUSE = 0.1
+_RETRY_PAUSE = 0.1
+
+_decode_response = msgspec.json.Decoder(Response).decode
 
 
-class _Submit:
-    """The progress of one call."""
+class _SubmitProgress:
+    """How far one submit has got, which the error must say if the submit times out."""
 
-    def __init__(self, envelopes: Sequence[Envelope]) -> None:
-        self.windows = [(window, Batch([m for _, m in window])) for window in _split(envelopes)]
+    def __init__(self, messages: Sequence[JobMessage]) -> None:
+        self.windows = [
+            (window, Batch([message for _, message in window])) for window in _windows(messages)
+        ]
         self.was_sent = False
-        self.trouble = ""
+        self.last_error = ""
 
-    def unconfirmed(self) -> list[str]:
-        return [window[n][0] for window, batch in self.windows for n in batch.unconfirmed]
+    def unconfirmed_ids(self) -> list[str]:
+        return [window[index][0] for window, batch in self.windows for index in batch.unconfirmed]
 
 
 class ClientSession:
-    """Lives on one event loop."""
+    """A client's dealings with the broker, over any `Transport`. It lives on one event loop."""
 
     def __init__(
         self, settings: Settings, connect: Callable[[str], Awaitable[Transport]], queues: set[str]
     ) -> None:
-        """It declares `queues`, which may grow, so that jobs can wait for their first worker."""
+        """The session declares `queues`, which may grow, so that jobs can wait for a worker."""
         self._settings = settings
         self._names = Names(settings.namespace)
         self.reconnector = Reconnector(settings, "client", connect)
         self._queues = queues
         self._declared: tuple[Transport | None, frozenset[str]] = None, frozenset()
         self._declaring = asyncio.Lock()
-        self._numbers = itertools.count()
+        self._correlation_ids = itertools.count()
         self.watcher = Watcher(self.request)
 
-    async def submit(self, envelopes: Sequence[Envelope]) -> None:
-        submit = _Submit(envelopes)
-        batches = (batch for _, batch in submit.windows)
+    async def submit(self, messages: Sequence[JobMessage]) -> None:
+        """Publishes the messages, and returns once the broker has confirmed all of them."""
+        progress = _SubmitProgress(messages)
+        batches = (batch for _, batch in progress.windows)
 
-        async def deliver_in_turn() -> None:
+        async def publish_batches() -> None:
             for batch in batches:
                 async with asyncio.timeout(self._settings.submit_timeout):
-                    await self._deliver(batch, submit)
+                    await self._publish(batch, progress)
 
         try:
-            if len(submit.windows) > 1:
-                await all_of(*(deliver_in_turn() for _ in range(_WINDOWS_IN_FLIGHT)))
+            if len(progress.windows) > 1:
+                await all_of(*(publish_batches() for _ in range(_WINDOWS_IN_FLIGHT)))
             else:
-                await deliver_in_turn()
+                await publish_batches()
         except TimeoutError:
-            raise await self._explain(submit, len(envelopes)) from None
+            raise await self._timeout_error(progress, len(messages)) from None
 
     async def request(
         self,
@@ -86,11 +104,11 @@ class ClientSession:
         extra_time: float = 0,
         headers: Mapping[str, str] = {},
     ) -> Any:
-        """Only what merely reads is asked again after a lost connection."""
+        """Returns a server's answer. After a lost connection, it repeats only what just reads."""
         seconds = (timeout or self._settings.request_timeout) + extra_time
         reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
-        number = str(next(self._numbers))
-        request = request_message(self._names, op, params, number, seconds, headers)
+        correlation_id = str(next(self._correlation_ids))
+        request = _request_message(self._names, op, params, correlation_id, seconds, headers)
         transport = None
         try:
             async with asyncio.timeout(seconds):
@@ -98,7 +116,7 @@ class ClientSession:
                     transport = None
                     try:
                         transport = await self._transport()
-                        return read_response(op, await transport.ask(request))
+                        return _read_response(op, await transport.ask(request))
                     except ConnectionLost as lost:
                         if lost.code == errors.ACCESS_REFUSED:
                             raise errors.permission_refused(lost) from None
@@ -107,7 +125,7 @@ class ClientSession:
                             raise ServerUnavailable(
                                 f"no answer came ({lost}); the request may have been carried out"
                             ) from None
-                    await asyncio.sleep(_PAUSE)
+                    await asyncio.sleep(_RETRY_PAUSE)
         except TimeoutError:
             if transport is None:
                 raise self.reconnector.unavailable(seconds) from None
@@ -130,8 +148,8 @@ class ClientSession:
         stats: Stats = await self.request("server.stats", params)
         return stats
 
-    async def cancel(self, op: str, **pick: str) -> CancelOutcome:
-        outcome: CancelOutcome = (await self.request(op, pick)).outcome
+    async def cancel(self, op: str, **target: str) -> CancelOutcome:
+        outcome: CancelOutcome = (await self.request(op, target)).outcome
         return outcome
 
     async def move(
@@ -145,62 +163,140 @@ class ClientSession:
         await self.watcher.close()
         await self.reconnector.close()
 
-    async def _deliver(self, batch: Batch, submit: _Submit) -> None:
+    async def _publish(self, batch: Batch, progress: _SubmitProgress) -> None:
+        """Publishes until the batch is confirmed, on a new connection if one is lost."""
         while True:
             try:
                 transport = await self._transport()
-                submit.was_sent = True
+                progress.was_sent = True
                 await transport.publish(batch)
                 if not batch.unconfirmed:
                     return
-                # Not again: the exchange's other queues have taken it, and each copy would run.
+                # No second try: the exchange's other queues took the job, and each copy would run.
                 raise SubmitUnconfirmed(
                     "a queue refused a job, and may be full; the outcome is unknown",
-                    submit.unconfirmed(),
+                    progress.unconfirmed_ids(),
                 )
             except ConnectionLost as lost:
                 if lost.code == errors.ACCESS_REFUSED:
                     raise errors.permission_refused(lost) from None
-                submit.trouble = str(lost)
-            await asyncio.sleep(_PAUSE)
+                progress.last_error = str(lost)
+            await asyncio.sleep(_RETRY_PAUSE)
 
     async def _transport(self) -> Transport:
+        """Returns an open connection on which all of the session's queues are declared."""
         transport = await self.reconnector.get()
         if self._declared != (transport, frozenset(self._queues)):
             async with self._declaring:
-                if self._declared != (transport, queues := frozenset(self._queues)):
-                    try:
-                        kind = self._settings.queue_type, transport.version
-                        await transport.declare(topology.core(self._names, sorted(queues), *kind))
-                    except ConnectionLost as lost:
-                        # A user who may only publish relies on what others have declared.
-                        if lost.code != errors.ACCESS_REFUSED:
-                            raise errors.declaration_refused(lost) from None
+                queues = frozenset(self._queues)
+                if self._declared != (transport, queues):
+                    await self._declare(transport, sorted(queues))
                     self._declared = transport, queues
         return transport
 
-    async def _explain(self, submit: _Submit, total: int) -> BrokerSchedError:
-        seconds, ids, transport = (
-            self._settings.submit_timeout,
-            submit.unconfirmed(),
-            self.reconnector.current,
-        )
+    async def _declare(self, transport: Transport, queues: list[str]) -> None:
+        try:
+            await transport.declare(
+                topology.core(self._names, queues, self._settings.queue_type, transport.version)
+            )
+        except ConnectionLost as lost:
+            # A user who may only publish relies on what others have declared.
+            if lost.code != errors.ACCESS_REFUSED:
+                raise errors.declaration_refused(lost) from None
+
+    async def _timeout_error(self, progress: _SubmitProgress, total: int) -> BrokerSchedError:
+        seconds = self._settings.submit_timeout
+        ids = progress.unconfirmed_ids()
         what = f"job {ids[0]}" if total == 1 else f"{len(ids):,} of {total:,} jobs"
         unknown = f"the broker did not confirm {what} within {seconds:g} s; the outcome is unknown"
+        transport = self.reconnector.current
         if transport is not None and transport.is_open:
             if await transport.is_blocked():
                 return BrokerBlocked(f"{unknown}: {errors.ALARM}", ids)
-            if not submit.trouble:
+            if not progress.last_error:
                 transport.abort()  # It may be frozen, and the next call should not wait on it too.
-        if not submit.was_sent:
+        if not progress.was_sent:
             return self.reconnector.unavailable(seconds)
-        return SubmitUnconfirmed(unknown + (f" ({submit.trouble})" if submit.trouble else ""), ids)
+        cause = f" ({progress.last_error})" if progress.last_error else ""
+        return SubmitUnconfirmed(unknown + cause, ids)
 
 
-def _split(envelopes: Sequence[Envelope]) -> Iterator[Sequence[Envelope]]:
+Work = Callable[[ClientSession], Coroutine[Any, Any, T]]
+"""Something to do with a session. A client runs it on the loop that the session lives on."""
+
+
+class BlockingClient(Protocol):
+    """What a handle needs from `Client`."""
+
+    def _run(self, work: Work[T]) -> T: ...
+
+    def _run_then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None: ...
+
+
+class AwaitableClient(Protocol):
+    """What a coroutine needs from either client."""
+
+    _builder: MessageBuilder
+
+    async def _run_async(self, work: Work[T]) -> T: ...
+
+
+async def submit_async(client: AwaitableClient, jobs: Sequence[CheckedJob]) -> list[str]:
+    """Submits jobs without blocking the caller's loop, and returns their ids."""
+
+    async def request(op: str, params: Mapping[str, Any], timeout: float | None) -> Any:
+        return await client._run_async(lambda session: session.request(op, params, timeout))
+
+    messages = await client._builder.build_async(jobs, request)
+    with tracing.publishing(messages):
+        await client._run_async(lambda session: session.submit(messages))
+    return [job_id for job_id, _ in messages]
+
+
+def cancel_by_key(task: str, key: str) -> Work[CancelOutcome]:
+    return lambda session: session.cancel("jobs.cancel", task=task, key=key)
+
+
+def _windows(messages: Sequence[JobMessage]) -> Iterator[Sequence[JobMessage]]:
     start = size = 0
-    for end, (_, message) in enumerate(envelopes, 1):
+    for end, (_, message) in enumerate(messages, 1):
         size += len(message.body)
-        if end - start == _WINDOW_JOBS or size >= _WINDOW_BYTES or end == len(envelopes):
-            yield envelopes[start:end]
-            start, size = end, 0
+        if end - start == _WINDOW_JOBS or size >= _WINDOW_BYTES or end == len(messages):
+            yield messages[start:end]
+            start = end
+            size = 0
+
+
+def _request_message(
+    names: Names,
+    op: str,
+    params: Mapping[str, Any] | bytes,
+    correlation_id: str,
+    seconds: float,
+    headers: Mapping[str, str],
+) -> Message:
+    try:
+        raw = params if isinstance(params, bytes) else ANY.dump(dict(params))
+        body = codec.encode(Request(op, msgspec.Raw(raw)))
+        codec.check_limits(body, "request", LARGEST_WORKFLOW + 1000)
+    except (InvalidValue, UnicodeError) as error:
+        raise RequestFailed(f"the parameters are invalid: {error}") from None
+    properties = {
+        "content_type": JSON,
+        "reply_to": DIRECT_REPLY,
+        "correlation_id": correlation_id,
+        "headers": dict(headers),
+        # A server that starts later must not act on what its sender has given up.
+        "expiration": str(int(seconds * 1000)),
+    }
+    return Message(names.control, "", body, properties, best_effort=True)
+
+
+def _read_response(op: str, body: bytes) -> Any:
+    response = _decode_response(body)
+    if (error := response.error) is None:
+        result_type = OPERATIONS[op].result if op in OPERATIONS else Any
+        return msgspec.json.decode(response.result, type=result_type)
+    if error.code == "not_found":
+        raise JobNotFound(error.message)
+    raise RequestFailed(error.message, error.code)

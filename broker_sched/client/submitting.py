@@ -1,92 +1,130 @@
-"""From a job to its message, past the plugins that may change or refuse it."""
+"""Turns what a caller submits into messages, past the plugins that may change or refuse a job."""
 
 import asyncio
 import contextvars
 import functools
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from broker_sched.amqp.topology import Names
-from broker_sched.builtin import tracing
-from broker_sched.client.envelopes import Envelope, JobLike, make_job, one_of_many, seal
-from broker_sched.client.handles import Awaits
 from broker_sched.hooks.loading import Implementation, Plugins
 from broker_sched.hooks.subjects import Request, Submission
+from broker_sched.model import codec
 from broker_sched.model.errors import ConfigError, InvalidJob
-from broker_sched.model.job import Job
+from broker_sched.model.job import DEFAULT_QUEUE, Job, needs_admission, new_id, read_job
+from broker_sched.model.priority import Priority
+from broker_sched.model.states import Reason
+from broker_sched.model.times import read_duration
+from broker_sched.protocol.headers import LIMITS, SUBMITTED
+from broker_sched.protocol.message import Message, persistent
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.values import ANY, InvalidValue
 
 T = TypeVar("T")
-Ask = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
+JobLike = Job | Mapping[str, Any]
+JobMessage = tuple[str, Message]
+"""A job's id, and the message that submits the job."""
+AsyncRequest = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
+"""Has a server carry out an operation, given its name, its parameters and a timeout."""
 
 _HOOK_THREADS = 32
 
 
-class Draft(NamedTuple):
-    """A valid job with an id."""
+class CheckedJob(NamedTuple):
+    """A valid job with an id, and what its submitter knows about it."""
 
     job: Job
     has_own_priority: bool
     task: TaskDefinition | None = None
+    """None if the submitter has only the task's name."""
 
 
 class MessageBuilder:
+    """Builds the messages of one client, or of a server that submits for its callers."""
+
     def __init__(self, settings: Settings) -> None:
         self.plugins: Sequence[object] = ()
-        """An app's own, beside the installed ones."""
+        """An app's own plugins, which are loaded beside the installed ones."""
         self._settings = settings
         self._names = Names(settings.namespace)
-        self._threads: dict[int, ThreadPoolExecutor] = {}
+        self._hook_threads: dict[int, ThreadPoolExecutor] = {}
         """By process id, since a fork leaves the threads behind."""
 
-    def draft(self, given: str | JobLike, fields: Mapping[str, Any] = {}) -> Draft:
+    def check(self, given: str | JobLike, fields: Mapping[str, Any] = {}) -> CheckedJob:
         job = make_job(given, fields, self._settings.max_job_size)
-        return Draft(job, job.priority is not None)
+        return CheckedJob(job, has_own_priority=job.priority is not None)
 
-    def build_without_hooks(self, draft: Draft) -> Envelope:
-        job, _, task = draft
-        needs = task.permits_for(job) if task and task.limits else ()
-        return seal(job, self._names, self._settings.max_job_size, needs)
-
-    def build(self, drafts: Sequence[Draft], request: Request) -> list[Envelope]:
-        if self._hooks:
+    def build(self, jobs: Sequence[CheckedJob], request: Request) -> list[JobMessage]:
+        """Calls the `before_submit` hooks for all jobs, then builds their messages."""
+        if self._before_submit:
             batch: dict[str, Any] = {}
-            drafts = each_of(drafts, lambda draft: self._offer(draft, request, batch))
-        return each_of(drafts, self.build_without_hooks)
+            jobs = convert_each(jobs, lambda job: self._call_before_submit(job, request, batch))
+        return convert_each(jobs, self.build_without_hooks)
 
-    async def build_async(self, drafts: Sequence[Draft], ask: Ask) -> list[Envelope]:
-        """Hooks may block, so they get threads: not the loop's own, which their requests need."""
+    async def build_async(
+        self, jobs: Sequence[CheckedJob], request_async: AsyncRequest
+    ) -> list[JobMessage]:
+        """`build` for an event loop.
+
+        Hooks may block, so they run on threads. Those are not the loop's default threads, because
+        a hook's request may need one of them to be free.
+        """
         loop = asyncio.get_running_loop()
 
         def request(
             op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
         ) -> Any:
             async def answer() -> Any:
-                return msgspec.to_builtins(await ask(op, params or {}, timeout))
+                return msgspec.to_builtins(await request_async(op, params or {}, timeout))
 
             return asyncio.run_coroutine_threadsafe(answer(), loop).result()
 
-        if not self._hooks:
-            return self.build(drafts, request)
-        if (pid := os.getpid()) not in self._threads:
-            self._threads[pid] = ThreadPoolExecutor(_HOOK_THREADS, "broker-sched-hooks")
-        seal = functools.partial(self.build, drafts, request)
-        return await loop.run_in_executor(self._threads[pid], contextvars.copy_context().run, seal)
+        if not self._before_submit:
+            return self.build(jobs, request)
+        pid = os.getpid()
+        if pid not in self._hook_threads:
+            self._hook_threads[pid] = ThreadPoolExecutor(_HOOK_THREADS, "broker-sched-hooks")
+        build = functools.partial(self.build, jobs, request)
+        context = contextvars.copy_context()
+        return await loop.run_in_executor(self._hook_threads[pid], context.run, build)
+
+    def build_without_hooks(self, checked: CheckedJob) -> JobMessage:
+        """Builds one message. A job that has to wait is addressed to the server, not a queue."""
+        job, task = checked.job, checked.task
+        permits = task.permits_for(job) if task and task.limits else ()
+        body = codec.encode(job)
+        codec.check_limits(body, "job", self._settings.max_job_size)
+        headers: dict[str, Any] = {SUBMITTED: time.time_ns() // 1_000_000}
+        if permits:
+            headers[LIMITS] = codec.encode(permits).decode()
+        message = persistent(
+            self._names.admit if permits or needs_admission(job) else self._names.jobs,
+            job.queue or DEFAULT_QUEUE,
+            body,
+            priority=job.priority or int(Priority.MEDIUM),
+            headers=headers,
+        )
+        return str(job.id), message
 
     @functools.cached_property
-    def _hooks(self) -> list[Implementation]:
+    def _before_submit(self) -> list[Implementation]:
         return Plugins(self._settings, self.plugins).checked().implementations("before_submit")
 
-    def _offer(self, draft: Draft, request: Request, batch: dict[str, Any]) -> Draft:
-        # A copy, since jobs from one template share its `meta`.
-        job = self.draft(draft.job).job
-        submission = Submission(job, self._settings, draft.has_own_priority, request, batch)
-        for plugin, hook in self._hooks:
+    def _call_before_submit(
+        self, checked: CheckedJob, request: Request, batch: dict[str, Any]
+    ) -> CheckedJob:
+        # Checking makes a copy, which is needed since the jobs of one task share their `meta`.
+        job = self.check(checked.job).job
+        submission = Submission(job, self._settings, checked.has_own_priority, request, batch)
+        for plugin, hook in self._before_submit:
             try:
                 hook(submission)
             except InvalidJob as refusal:
@@ -95,31 +133,51 @@ class MessageBuilder:
                 cause = f"{type(error).__name__}: {error}"
                 raise ConfigError(f"plugin {plugin!r} failed in before_submit: {cause}") from error
             try:
-                submission.job = self.draft(submission.job, {"id": draft.job.id}).job
+                submission.job = self.check(submission.job, {"id": checked.job.id}).job
             except InvalidJob as error:
                 raise InvalidJob(f"after plugin {plugin!r}, {error}", error.reason) from None
-        is_same_task = submission.job.task == draft.job.task
-        return draft._replace(job=submission.job, task=draft.task if is_same_task else None)
+        is_same_task = submission.job.task == checked.job.task
+        return checked._replace(job=submission.job, task=checked.task if is_same_task else None)
 
 
-def each_of(items: Iterable[Any], convert: Callable[[Any], T]) -> list[T]:
-    """An error names the item, if there are several."""
+def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> Job:
+    """Returns a valid job with an id. Its values may be anything that pydantic writes as JSON."""
+    if isinstance(given, Job):
+        given = {name: getattr(given, name) for name in Job.__struct_fields__}
+    elif isinstance(given, str):
+        given = {"task": given}
+    elif not isinstance(given, Mapping):
+        raise InvalidJob(f"expected a task name, a Job or a dict, not {type(given).__name__}")
+    data = {name: value for name, value in {**given, **fields}.items() if value is not None}
+    for name in ("delay", "timeout"):
+        if name in data:
+            data[name] = in_seconds(data[name])
+    try:
+        job = read_job(ANY.dump(data), max_size)
+    except InvalidValue as invalid:
+        raise InvalidJob(f"the job is invalid: {invalid}", Reason.INVALID_ARGUMENTS) from None
+    return job if job.id else replace(job, id=new_id())
+
+
+def in_seconds(duration: float | timedelta | str | None) -> float | None:
+    if isinstance(duration, str):
+        try:
+            return read_duration(duration)
+        except ValueError as error:
+            raise InvalidJob(f"{error}, not {duration[:40]!r}") from None
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def convert_each(items: Iterable[Any], convert: Callable[[Any], T]) -> list[T]:
+    """Converts the items of one submit. If there are several, an error says which is invalid."""
     listed = list(items)
     converted: list[T] = []
     try:
         for item in listed:
             converted.append(convert(item))
     except InvalidJob as error:
-        raise (one_of_many(len(converted), error) if listed[1:] else error) from None
+        if len(listed) == 1:
+            raise
+        index = len(converted)
+        raise InvalidJob(f"item {index}: {error}. No job was submitted", error.reason) from None
     return converted
-
-
-async def submit_async(
-    builder: MessageBuilder, client: Awaits, drafts: Sequence[Draft]
-) -> list[str]:
-    envelopes = await builder.build_async(
-        drafts, lambda *request: client._call(lambda session: session.request(*request))
-    )
-    with tracing.publishing(envelopes):
-        await client._call(lambda session: session.submit(envelopes))
-    return [job_id for job_id, _ in envelopes]

@@ -13,10 +13,9 @@ import msgspec
 
 from broker_sched.builtin import tracing
 from broker_sched.client import runs
-from broker_sched.client.envelopes import JobLike
-from broker_sched.client.handles import JobHandle, Work, checked_id
-from broker_sched.client.session import ClientSession
-from broker_sched.client.submitting import Draft, MessageBuilder, each_of
+from broker_sched.client.handles import JobHandle, checked_id
+from broker_sched.client.session import ClientSession, Work, cancel_by_key
+from broker_sched.client.submitting import CheckedJob, JobLike, MessageBuilder, convert_each
 from broker_sched.client.transport import PikaTransport
 from broker_sched.loops import LoopThread
 from broker_sched.model.job import DEFAULT_QUEUE
@@ -26,14 +25,14 @@ from broker_sched.settings import Settings, load_settings
 
 T = TypeVar("T")
 
-_starting = threading.Lock()
-# What a forked child inherited. Collecting it would close sockets that the parent still uses.
+_runtime_lock = threading.Lock()
+# Keeps a forked child from collecting what it inherited, which would close its parent's sockets.
 _inherited: list["_Runtime"] = []
 
 
 def _after_fork() -> None:
-    global _starting
-    _starting = threading.Lock()
+    global _runtime_lock
+    _runtime_lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -62,16 +61,17 @@ class _Runtime:
 
 
 class Client:
-    """Does everything by task name or job id. Share one between threads, and across forks.
+    """Submits jobs by task name, and asks a server about them.
 
-    It takes any setting, and connects on first use.
+    It takes any setting, and connects on first use. Share one between threads, and across forks.
     """
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
         self._settings = load_settings(url=url, **settings)
         self._builder = MessageBuilder(self._settings)
         self._queues = {DEFAULT_QUEUE}
-        self._running: tuple[_Runtime, Callable[[], object]] | None = None
+        self._current: _Runtime | None = None
+        self._close_current: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -80,12 +80,12 @@ class Client:
         self.close()
 
     def submit(self, job: str | JobLike, /, **fields: Any) -> JobHandle[Any]:
-        """Submits a task name with a job's fields, or a whole job. Returns once it is safe."""
-        return JobHandle(self, self._submit([self._builder.draft(job, fields)])[0])
+        """Submits a task name with a job's fields, or a whole job. Waits for the confirm."""
+        return JobHandle(self, self._submit([self._builder.check(job, fields)])[0])
 
     def submit_many(self, jobs: Iterable[JobLike]) -> list[JobHandle[Any]]:
-        """Checks all, then submits them without waiting for each confirm in turn."""
-        ids = self._submit(each_of(jobs, self._builder.draft))
+        """Checks all jobs first, then submits them without waiting for each confirm."""
+        ids = self._submit(convert_each(jobs, self._builder.check))
         return [JobHandle(self, job_id) for job_id in ids]
 
     def job(self, job_id: object) -> JobHandle[Any]:
@@ -93,7 +93,7 @@ class Client:
 
     def cancel(self, task: str, *, key: str) -> CancelOutcome:
         """Cancels a job by its key, even one that has not arrived yet."""
-        return self._run(lambda session: session.cancel("jobs.cancel", task=task, key=key))
+        return self._run(cancel_by_key(task, key))
 
     def submit_run(
         self,
@@ -120,44 +120,49 @@ class Client:
     ) -> Any:
         """Has a server carry out an operation, and returns the result as JSON data."""
         headers = tracing.current_headers()
-        answer = self._run(lambda s: s.request(op, params or {}, timeout, headers=headers))
+        answer = self._run(
+            lambda session: session.request(op, params or {}, timeout, headers=headers)
+        )
         return msgspec.to_builtins(answer)
 
     def close(self) -> None:
         """Drops the connection and pending callbacks. A later call connects again."""
-        with _starting:
-            running, self._running = self._running, None
-        if running is not None:
-            running[1]()
+        with _runtime_lock:
+            close = self._close_current
+            self._current = self._close_current = None
+        if close is not None:
+            close()
 
-    def _submit(self, drafts: Sequence[Draft]) -> list[str]:
-        envelopes = self._builder.build(drafts, self.request)
-        with tracing.publishing(envelopes):
-            self._run(lambda session: session.submit(envelopes))
-        return [job_id for job_id, _ in envelopes]
+    def _submit(self, jobs: Sequence[CheckedJob]) -> list[str]:
+        messages = self._builder.build(jobs, self.request)
+        with tracing.publishing(messages):
+            self._run(lambda session: session.submit(messages))
+        return [job_id for job_id, _ in messages]
 
     def _runtime(self) -> _Runtime:
-        if (running := self._running) and running[0].pid == os.getpid():
-            return running[0]
-        with _starting:
-            if not self._running or self._running[0].pid != os.getpid():
-                runtime = _Runtime(self._settings, self._queues)
-                self._running = runtime, weakref.finalize(self, runtime.close)
-            return self._running[0]
+        """Returns the runtime of this process, which the first call after a fork starts anew."""
+        runtime = self._current
+        if runtime is not None and runtime.pid == os.getpid():
+            return runtime
+        with _runtime_lock:
+            if self._current is None or self._current.pid != os.getpid():
+                self._current = _Runtime(self._settings, self._queues)
+                self._close_current = weakref.finalize(self, self._current.close)
+            return self._current
 
     def _run(self, work: Work[T]) -> T:
         runtime = self._runtime()
         return runtime.thread.run(work(runtime.session))
 
-    async def _call(self, work: Work[T]) -> T:
+    async def _run_async(self, work: Work[T]) -> T:
         runtime = self._runtime()
         return await asyncio.wrap_future(runtime.thread.submit(work(runtime.session)))
 
-    def _then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None:
+    def _run_then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None:
         runtime = self._runtime()
 
-        def hand_over(ended: Future[T]) -> None:
+        def queue_callback(ended: Future[T]) -> None:
             if not runtime.is_closed:
                 runtime.callbacks.submit(callback, ended)
 
-        runtime.thread.submit(work(runtime.session)).add_done_callback(hand_over)
+        runtime.thread.submit(work(runtime.session)).add_done_callback(queue_callback)

@@ -1,4 +1,4 @@
-"""A client's connection: what a session needs from an AMQP library, and pika's way to do it."""
+"""A client's connection: what a session needs from an AMQP library, and that on pika."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,12 +10,13 @@ from broker_sched.amqp.framing import FrameWriter
 from broker_sched.amqp.publisher import Batch, PublishingSession
 from broker_sched.amqp.reconnector import Closable
 from broker_sched.amqp.topology import Declaration
-from broker_sched.client.envelopes import DIRECT_REPLY
 from broker_sched.protocol.message import Message
+
+DIRECT_REPLY = "amq.rabbitmq.reply-to"
 
 
 class Transport(Closable, Protocol):
-    """Its methods raise `ConnectionLost`, whichever library is behind it."""
+    """One connection. Its methods raise `ConnectionLost`, whichever library is behind it."""
 
     @property
     def version(self) -> tuple[int, ...]: ...
@@ -24,20 +25,23 @@ class Transport(Closable, Protocol):
 
     async def publish(self, batch: Batch) -> None: ...
 
-    async def ask(self, request: Message) -> bytes: ...
+    async def ask(self, request: Message) -> bytes:
+        """Publishes a request, and returns the body of its reply."""
 
-    async def is_blocked(self) -> bool: ...
+    async def is_blocked(self) -> bool:
+        """Whether the broker blocks this connection, because of a memory or disk alarm."""
 
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Gives the connection up without waiting for the broker."""
 
 
-class Answers:
+class PendingRequests:
     """The requests that wait on one reply channel."""
 
     def __init__(self) -> None:
         self._waiting: dict[object, asyncio.Future[bytes | ConnectionLost]] = {}
 
-    async def expect(self, request: Message, send: Callable[[], object]) -> bytes:
+    async def send_and_wait(self, request: Message, send: Callable[[], object]) -> bytes:
         key = request.properties["correlation_id"]
         future: asyncio.Future[bytes | ConnectionLost] = asyncio.get_running_loop().create_future()
         self._waiting[key] = future
@@ -51,11 +55,11 @@ class Answers:
             raise answer
         return answer
 
-    def give(self, correlation_id: object, body: bytes) -> None:
+    def resolve(self, correlation_id: object, body: bytes) -> None:
         if future := self._waiting.get(correlation_id):
             set_if_pending(future, body)
 
-    def fail(self, lost: ConnectionLost) -> None:
+    def fail_all(self, lost: ConnectionLost) -> None:
         for future in self._waiting.values():
             set_if_pending(future, lost)
 
@@ -67,7 +71,7 @@ class PikaTransport(PublishingSession):
 
     async def _start(self) -> None:
         await super()._start()
-        self._replies: tuple[Channel, Answers] | None = None
+        self._replies: tuple[Channel, PendingRequests] | None = None
         self._opening = asyncio.Lock()
 
     @property
@@ -78,13 +82,16 @@ class PikaTransport(PublishingSession):
         await self.connection.declare_all(declarations)
 
     async def publish(self, batch: Batch) -> None:
-        while self.connection.blocked and self.is_open:  # Or an alarm would fill our memory too.
+        # Writing to a blocked connection would only fill this process's memory.
+        while self.connection.blocked and self.is_open:
             await asyncio.sleep(0.05)
         await super().publish(batch)
 
     async def ask(self, request: Message) -> bytes:
-        channel, answers = await self._reply_channel()
-        return await answers.expect(request, lambda: FrameWriter(channel.pika).send([request]))
+        channel, pending = await self._reply_channel()
+        return await pending.send_and_wait(
+            request, lambda: FrameWriter(channel.pika).send([request])
+        )
 
     async def is_blocked(self) -> bool:
         return self.connection.blocked is not None
@@ -93,21 +100,25 @@ class PikaTransport(PublishingSession):
         self.channel.fail(ConnectionLost("the broker stopped answering"))
         self.connection.abort()
 
-    async def _reply_channel(self) -> tuple[Channel, Answers]:
-        """Not the publishing channel: a refused request must not void the pending confirms."""
+    async def _reply_channel(self) -> tuple[Channel, PendingRequests]:
+        """Requests have their own channel, so that a refused one loses no pending confirms."""
         async with self._opening:
             if self._replies is None or not self._replies[0].is_open:
-                channel, answers = await self.connection.channel(), Answers()
-                channel.closed.add_done_callback(lambda closed: answers.fail(closed.result()))
+                channel = await self.connection.channel()
+                pending = PendingRequests()
+                channel.closed.add_done_callback(lambda closed: pending.fail_all(closed.result()))
                 await channel.call(
-                    *(channel.pika.basic_consume, DIRECT_REPLY),
-                    lambda _, __, properties, body: answers.give(properties.correlation_id, body),
+                    channel.pika.basic_consume,
+                    DIRECT_REPLY,
+                    lambda _, __, properties, body: pending.resolve(
+                        properties.correlation_id, body
+                    ),
                     auto_ack=True,
                 )
-                self._replies = channel, answers
+                self._replies = channel, pending
             self._replies[0].check_open()
             return self._replies
 
 
 async def _declare_later(_: Connection) -> None:
-    """The session declares, because an app's queues can grow while it is connected."""
+    """Declares nothing. The session does, since an app can gain queues while it is connected."""

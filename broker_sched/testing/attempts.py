@@ -5,7 +5,7 @@ from datetime import datetime
 
 from broker_sched.app import App
 from broker_sched.builtin.http import plugin as http
-from broker_sched.client.envelopes import JobLike, make_job
+from broker_sched.client.submitting import JobLike, make_job
 from broker_sched.executors.plugin import all_plugins
 from broker_sched.hooks import Execution, Executor
 from broker_sched.hooks.loading import Plugins

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any, Self
 from unittest import mock
 
-from broker_sched.client.envelopes import Envelope, make_job
 from broker_sched.client.session import ClientSession
+from broker_sched.client.submitting import JobMessage, make_job
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob, RequestFailed, nearest
 from broker_sched.model.job import DEFAULT_QUEUE, Job, read_job
@@ -82,8 +82,8 @@ class Capture:
             lines.append(f"  and {len(closest) - _MOST_SHOWN:,} more")
         raise AssertionError("\n".join(lines))
 
-    async def _submit(self, envelopes: Sequence[Envelope]) -> None:
-        self.jobs.extend(read_job(message.body, LARGEST_SIZE) for _, message in envelopes)
+    async def _submit(self, messages: Sequence[JobMessage]) -> None:
+        self.jobs.extend(read_job(message.body, LARGEST_SIZE) for _, message in messages)
 
     async def _cancel(self, op: str, **pick: str) -> str:
         self.cancels.append(pick)

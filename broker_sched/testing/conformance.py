@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pytest
 
 from broker_sched.app import App
-from broker_sched.client.envelopes import JobLike
+from broker_sched.client.submitting import JobLike
 from broker_sched.model import codec
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.states import Reason

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from broker_sched.app import App
-from broker_sched.client.envelopes import JobLike
+from broker_sched.client.submitting import JobLike
 from broker_sched.hooks import Execution, Executor, WorkerInfo
 from broker_sched.loops import LoopThread
 from broker_sched.model.outcome import Outcome

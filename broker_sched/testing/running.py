@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
 from broker_sched.app import App
-from broker_sched.client.envelopes import JobLike
+from broker_sched.client.submitting import JobLike
 from broker_sched.executors.plugin import wrappers
 from broker_sched.hooks import Execution, WorkerInfo
 from broker_sched.model import codec

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from broker_sched.builtin import tracing
-from broker_sched.client.submitting import each_of
+from broker_sched.client.submitting import convert_each
 from broker_sched.engine import timers
 from broker_sched.engine.bulk import replay_job
 from broker_sched.engine.cancel import cancel_job
@@ -51,13 +51,13 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
         return await asyncio.wait_for(context.carry_out(op, codec.encode(params)), timeout)
 
     if len(params.jobs) > 100:
-        drafts = await asyncio.to_thread(each_of, params.jobs, context.builder.draft)
+        checked = await asyncio.to_thread(convert_each, params.jobs, context.builder.check)
     else:
-        drafts = each_of(params.jobs, context.builder.draft)
-    envelopes = await context.builder.build_async(drafts, ask)
-    with tracing.publishing_for(CALLER.get().headers, envelopes):
-        await context.session.submit(envelopes)
-    held = [job_id for job_id, message in envelopes if message.exchange == context.names.admit]
+        checked = convert_each(params.jobs, context.builder.check)
+    messages = await context.builder.build_async(checked, ask)
+    with tracing.publishing_for(CALLER.get().headers, messages):
+        await context.session.submit(messages)
+    held = [job_id for job_id, message in messages if message.exchange == context.names.admit]
     known: dict[str, Submitted] = {}
     if held:
         await context.try_to_catch_up(2)
@@ -65,7 +65,7 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
             known = await context.database.read(job_status.submitted, held)
     states = dict.fromkeys(held, State.WAITING)
     return AllSubmitted(
-        [known.get(its) or Submitted(its, states.get(its, State.QUEUED)) for its, _ in envelopes]
+        [known.get(its) or Submitted(its, states.get(its, State.QUEUED)) for its, _ in messages]
     )
 
 
