@@ -16,11 +16,11 @@ def plugins(app: str | None, as_json: bool) -> None:
     With APP, it takes the app's settings and adds its own plugins.
     """
     from broker_sched.cli import output
-    from broker_sched.executors.plugin import all_plugins
+    from broker_sched.hooks.loading import Plugins
     from broker_sched.model.errors import nearest
 
     loaded = options.configured(app)
-    found = all_plugins(loaded._settings, loaded._registry).found
+    found = Plugins(loaded._settings, loaded._registry.plugins).found
     listed = [
         {"name": p.name, "package": p.package, "version": p.version}
         | {"state": "disabled" if p.is_disabled else "broken" if p.problem else "active"}

@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 import msgspec
 from aio_pika.abc import AbstractConnection
 
-from broker_sched.builtin import tracing
 from broker_sched.client import runs
 from broker_sched.client.aio_transport import AioPikaTransport
 from broker_sched.client.handles import AsyncJobHandle, checked_id
@@ -70,7 +69,8 @@ class AsyncClient:
         key: str | None = None,
         meta: Mapping[str, Any] | None = None,
     ) -> runs.AsyncRunHandle:
-        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        headers = self._builder.request_headers()
+        request = runs.run_request(workflow, params, headers, id=id, key=key, meta=meta)
         run_id = await self._run_async(lambda session: runs.submit(session, request))
         return runs.AsyncRunHandle(self, run_id)
 
@@ -83,7 +83,7 @@ class AsyncClient:
     async def request(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any:
-        headers = tracing.current_headers()
+        headers = self._builder.request_headers()
         answer = await self._run_async(
             lambda session: session.request(op, params or {}, timeout, headers=headers)
         )

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from broker_sched.builtin import tracing
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
 from broker_sched.client.session import AwaitableClient, BlockingClient, ClientSession
 from broker_sched.model import workflow
@@ -40,8 +39,10 @@ class RunRequest(NamedTuple):
     headers: Mapping[str, str]
 
 
-def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any) -> RunRequest:
-    """Checks a workflow on the caller's thread, which also has the caller's span."""
+def run_request(
+    given: WorkflowLike, params: Mapping[str, Any] | None, headers: Mapping[str, str], **fields: Any
+) -> RunRequest:
+    """Checks a workflow before it is sent, on the caller's thread."""
     data = dict(given) if isinstance(given, Mapping) else given.to_dict()
     data |= {name: value for name, value in fields.items() if value is not None}
     declared = data.get("params") or {}
@@ -55,7 +56,7 @@ def run_request(given: WorkflowLike, params: Mapping[str, Any] | None, **fields:
     workflow.check(checked)
     if params:
         workflow.refuse_unknown_params(checked, declared, params)
-    return RunRequest(body, extra_time=len(checked.steps) / 1000, headers=tracing.current_headers())
+    return RunRequest(body, extra_time=len(checked.steps) / 1000, headers=headers)
 
 
 async def submit(session: ClientSession, request: RunRequest) -> str:

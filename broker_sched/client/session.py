@@ -14,7 +14,6 @@ from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
-from broker_sched.builtin import tracing
 from broker_sched.client.submitting import CheckedJob, JobMessage, MessageBuilder, in_seconds
 from broker_sched.client.transport import DIRECT_REPLY, Transport
 from broker_sched.client.watcher import Watcher
@@ -248,7 +247,7 @@ async def submit_async(client: AwaitableClient, jobs: Sequence[CheckedJob]) -> l
         return await client._run_async(lambda session: session.request(op, params, timeout))
 
     messages = await client._builder.build_async(jobs, request)
-    with tracing.publishing(messages):
+    with client._builder.publishing(messages):
         await client._run_async(lambda session: session.submit(messages))
     return [job_id for job_id, _ in messages]
 

@@ -1,12 +1,14 @@
 """Turns what a caller submits into messages, past the plugins that may change or refuse a job."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,15 +16,15 @@ import msgspec
 from msgspec.structs import replace
 
 from broker_sched.amqp.topology import Names
-from broker_sched.hooks.loading import Implementation, Plugins
-from broker_sched.hooks.subjects import Request, Submission
+from broker_sched.hooks.loading import Implementation, Plugins, hook_failed
+from broker_sched.hooks.subjects import Publish, Request, Submission
 from broker_sched.model import codec
-from broker_sched.model.errors import ConfigError, InvalidJob
+from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import DEFAULT_QUEUE, Job, needs_admission, new_id, read_job
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason
 from broker_sched.model.times import read_duration
-from broker_sched.protocol.headers import LIMITS, SUBMITTED
+from broker_sched.protocol.headers import LIMITS, SUBMITTED, TRACEPARENT, traceparent_in
 from broker_sched.protocol.message import Message, persistent
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import TaskDefinition
@@ -36,6 +38,7 @@ AsyncRequest = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
 """Has a server carry out an operation, given its name, its parameters and a timeout."""
 
 _HOOK_THREADS = 32
+_NO_WRAPPER = contextlib.nullcontext()
 
 
 class CheckedJob(NamedTuple):
@@ -114,9 +117,50 @@ class MessageBuilder:
         )
         return str(job.id), message
 
+    def publishing(
+        self, messages: Sequence[JobMessage], caller_headers: Mapping[Any, Any] | None = None
+    ) -> AbstractContextManager[object]:
+        """Returns the plugins' `wrap_publish` as one context manager, to publish inside.
+
+        A server gives the headers of the caller that it submits for. The jobs continue that
+        caller's trace even if no plugin makes spans.
+        """
+        if caller_headers and (traceparent := traceparent_in(caller_headers)):
+            for _, message in messages:
+                message.properties["headers"][TRACEPARENT] = traceparent
+        publish = Publish(messages, caller_headers)
+        managers = []
+        for plugin, hook in self._wrap_publish:
+            try:
+                manager = hook(publish)
+            except Exception as error:
+                raise hook_failed(plugin, "wrap_publish", error) from error
+            if manager is not None:
+                managers.append((plugin, manager))
+        return _enter_all(managers) if managers else _NO_WRAPPER
+
+    def request_headers(self) -> dict[str, str]:
+        """Returns what the plugins add to a request. Call it in the context of whoever asks."""
+        headers: dict[str, str] = {}
+        # Broken plugins are left out: an operator must be able to ask a server in spite of one.
+        for plugin, hook in self._loaded.implementations("request_headers"):
+            try:
+                headers.update(hook(None) or {})
+            except Exception as error:
+                raise hook_failed(plugin, "request_headers", error) from error
+        return headers
+
+    @functools.cached_property
+    def _loaded(self) -> Plugins:
+        return Plugins(self._settings, self.plugins)
+
     @functools.cached_property
     def _before_submit(self) -> list[Implementation]:
-        return Plugins(self._settings, self.plugins).checked().implementations("before_submit")
+        return self._loaded.checked().implementations("before_submit")
+
+    @functools.cached_property
+    def _wrap_publish(self) -> list[Implementation]:
+        return self._loaded.checked().implementations("wrap_publish")
 
     def _call_before_submit(
         self, checked: CheckedJob, request: Request, batch: dict[str, Any]
@@ -130,14 +174,31 @@ class MessageBuilder:
             except InvalidJob as refusal:
                 raise InvalidJob(f"plugin {plugin!r} refused the job: {refusal}") from None
             except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise ConfigError(f"plugin {plugin!r} failed in before_submit: {cause}") from error
+                raise hook_failed(plugin, "before_submit", error) from error
             try:
                 submission.job = self.check(submission.job, {"id": checked.job.id}).job
             except InvalidJob as error:
                 raise InvalidJob(f"after plugin {plugin!r}, {error}", error.reason) from None
         is_same_task = submission.job.task == checked.job.task
         return checked._replace(job=submission.job, task=checked.task if is_same_task else None)
+
+
+@contextlib.contextmanager
+def _enter_all(managers: list[tuple[str, AbstractContextManager[object]]]) -> Iterator[None]:
+    failure = None
+    with contextlib.ExitStack() as stack:
+        for plugin, manager in managers:
+            try:
+                stack.enter_context(manager)
+            except Exception as error:
+                raise hook_failed(plugin, "wrap_publish", error) from error
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+    if failure is not None:  # A plugin suppressed it, and the submit would seem to be confirmed.
+        raise failure
 
 
 def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> Job:

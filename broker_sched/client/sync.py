@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from broker_sched.builtin import tracing
 from broker_sched.client import runs
 from broker_sched.client.handles import JobHandle, checked_id
 from broker_sched.client.session import ClientSession, Work, cancel_by_key
@@ -105,7 +104,8 @@ class Client:
         meta: Mapping[str, Any] | None = None,
     ) -> runs.RunHandle:
         """Starts a `Workflow`, or one given as data. Returns once a server has stored all of it."""
-        request = runs.run_request(workflow, params, id=id, key=key, meta=meta)
+        headers = self._builder.request_headers()
+        request = runs.run_request(workflow, params, headers, id=id, key=key, meta=meta)
         return runs.RunHandle(self, self._run(lambda session: runs.submit(session, request)))
 
     def get_run(self, run_id: object) -> runs.RunHandle:
@@ -119,7 +119,7 @@ class Client:
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any:
         """Has a server carry out an operation, and returns the result as JSON data."""
-        headers = tracing.current_headers()
+        headers = self._builder.request_headers()
         answer = self._run(
             lambda session: session.request(op, params or {}, timeout, headers=headers)
         )
@@ -135,7 +135,7 @@ class Client:
 
     def _submit(self, jobs: Sequence[CheckedJob]) -> list[str]:
         messages = self._builder.build(jobs, self.request)
-        with tracing.publishing(messages):
+        with self._builder.publishing(messages):
             self._run(lambda session: session.submit(messages))
         return [job_id for job_id, _ in messages]
 

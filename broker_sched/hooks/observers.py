@@ -1,5 +1,6 @@
 """Calls the observing hooks so that none can fail, slow or stop a job."""
 
+import functools
 import logging
 import queue
 import threading
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from broker_sched.hooks.loading import HOOKS, Plugins
+from broker_sched.hooks.loading import HOOKS, Implementation, Plugins
 from broker_sched.hooks.subjects import job_event
 from broker_sched.model.states import State
 from broker_sched.protocol.events import Event
@@ -28,19 +29,28 @@ _ON_END = {
 
 class Observers:
     def __init__(self, plugins: Plugins) -> None:
-        self._hooks = {hook: plugins.implementations(hook) for hook in HOOKS}
-        self.states = {s for s, hooks in _ON_END.items() if any(map(self.watch, hooks))}
-        """The ends of an attempt that somebody observes."""
+        self._plugins = plugins
         self._inbox: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._added = self._done = self._dropped = 0
         self._warned_at = -float("inf")
 
+    @functools.cached_property
+    def _hooks(self) -> dict[str, list[Implementation]]:
+        """Read at the first use, so that it leaves out the plugins that declined in `activate`."""
+        return {hook: self._plugins.implementations(hook) for hook in HOOKS}
+
+    @functools.cached_property
+    def states(self) -> set[State]:
+        """The ends of an attempt that some plugin observes."""
+        return {state for state, hooks in _ON_END.items() if any(map(self.watch, hooks))}
+
     def watch(self, hook: str) -> bool:
+        """Returns whether any plugin implements the hook."""
         return bool(self._hooks[hook])
 
     def tell(self, hook: str, subject: object) -> None:
-        """On the caller's thread."""
+        """Calls a hook now, on the caller's thread, and logs what it raises."""
         for plugin, function in self._hooks[hook]:
             try:
                 function(subject)
@@ -67,7 +77,7 @@ class Observers:
                 log.warning("observers did not finish their last calls in time")
 
     def _later(self, call: Callable[[], None], size: int) -> None:
-        """Always from the same thread."""
+        """Queues a call, or drops it if too many wait. Only one thread may call this."""
         if self._added - self._done > _MOST_BYTES:
             self._dropped += 1
             if time.monotonic() > self._warned_at + 60:

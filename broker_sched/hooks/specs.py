@@ -10,7 +10,15 @@ from typing import Any, Literal, Protocol
 
 import pluggy
 
-from broker_sched.hooks.subjects import JobEvent, Run, Submission, Tick, WorkerInfo
+from broker_sched.hooks.subjects import (
+    JobEvent,
+    Publish,
+    Run,
+    Submission,
+    TaskRegistry,
+    Tick,
+    WorkerInfo,
+)
 from broker_sched.model.status import RunStatus
 from broker_sched.tasks.execution import Execution
 
@@ -36,22 +44,31 @@ class Executor(Protocol):
         """Called after the last `run` has ended."""
 
 
-# These take part in a job: what they raise fails the start, the submit or the attempt.
+# These set a process up. What they raise stops it from starting.
 
 
 @hookspec
 def activate(role: Literal["worker", "server"]) -> bool:  # type: ignore[empty-body]
     """Prepares the plugin as a process starts, and says whether it has work to do there.
 
-    After `False`, the process calls none of the plugin's hooks for jobs, ticks and runs, so a
-    plugin that is switched off costs nothing. A worker and each of its child processes call it
-    after the app's start hooks.
+    After `False`, the process calls none of the plugin's hooks for attempts, ticks and runs, and
+    no observer, so a plugin that is switched off costs nothing. A worker and each of its child
+    processes call it after the app's start hooks. A client never calls it.
     """
 
 
 @hookspec
 def executors() -> Mapping[str, Callable[[], Executor]]:  # type: ignore[empty-body]
-    """Executor classes, by the name that a task gives as `executor=`."""
+    """Returns executor classes, by the name that a task gives as `executor=`."""
+
+
+@hookspec
+def register_tasks(registry: TaskRegistry) -> None:
+    """Adds tasks that every worker has, whatever its app. It is called before `activate`."""
+
+
+# These run in a client, and in a server that submits for its caller. What they raise fails the
+# submit or the request.
 
 
 @hookspec
@@ -64,8 +81,34 @@ def before_submit(submission: Submission) -> None:
 
 
 @hookspec
+def wrap_publish(publish: Publish) -> AbstractContextManager[object] | None:
+    """Returns a context manager that is open from the publish of a submit until its confirm.
+
+    It may set the jobs' headers as it enters. It sees a failed submit's exception, but cannot
+    suppress it. It may run on an event loop, so it must not block.
+    """
+
+
+@hookspec
+def request_headers() -> Mapping[str, str] | None:
+    """Returns headers for `request` or `submit_run`. It is called in the caller's context."""
+
+
+# These run in a worker. What they raise fails the attempt.
+
+
+@hookspec
+def wrap_attempt(execution: Execution) -> AbstractContextManager[object] | None:
+    """Returns a context manager around a whole attempt, in the worker's own process.
+
+    It may set `execution.headers` as it enters. No exception passes through it: it reads
+    `execution.error` as it exits, which also tells of a timeout or of a child that died.
+    """
+
+
+@hookspec
 def wrap_execution(execution: Execution) -> AbstractContextManager[object] | None:
-    """A context manager around one attempt, in the thread, task or process that runs it."""
+    """Returns a context manager around the task, in the thread, task or process that runs it."""
 
 
 # These run in the server. What they raise is logged. The first two run inside a transaction, so

@@ -1,20 +1,25 @@
 """What hooks are given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
 import msgspec
 
 from broker_sched.model import codec
-from broker_sched.model.job import Job
+from broker_sched.model.job import DEFAULT_QUEUE, Job, identify
 from broker_sched.model.masking import masked
 from broker_sched.model.outcome import Error
+from broker_sched.model.priority import Priority
+from broker_sched.model.retry import Retry
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.headers import trace_id
-from broker_sched.settings import Settings
+from broker_sched.protocol.message import Message
+from broker_sched.settings import Settings, check_setting_names
+from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.execution import headers_as_text
 from broker_sched.tasks.loading import Locator
 
 
@@ -30,8 +35,49 @@ class WorkerInfo:
         self._settings = settings
         self._locator = locator
 
+    def setting(self, name: str) -> Any:
+        """Returns one of the worker's settings, by the name that `App` takes it under."""
+        check_setting_names({name: None})
+        return getattr(self._settings, name)
+
+
+class TaskRegistry:
+    """Takes the tasks of one plugin."""
+
+    def __init__(self, add: Callable[[TaskDefinition], None]) -> None:
+        self._add = add
+
+    def add(
+        self,
+        function: Callable[..., Any] | None,
+        *,
+        name: str,
+        executor: str | None = None,
+        executor_options: Mapping[str, Any] | None = None,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Adds a task, with the options of `@app.task`. An app's own task of that name wins.
+
+        There is no queue or priority, since a submitter knows only the task's name.
+        """
+        task = TaskDefinition(
+            name=name,
+            function=function,
+            queue=DEFAULT_QUEUE,
+            priority=Priority.MEDIUM,
+            retry=Retry() if retry is None else retry,
+            timeout=timeout,
+            executor=executor,
+            executor_options=executor_options or {},
+            limits=(),
+        )
+        self._add(task)
+
 
 class Request(Protocol):
+    """The signature of `Client.request`."""
+
     def __call__(
         self, op: str, params: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> Any: ...
@@ -59,6 +105,46 @@ class Submission:
         """`Client.request`, on the submitter's connection."""
         self.batch = batch
         """Shared by the jobs of one `submit_many`. Keep notes in it under your plugin's name."""
+
+
+class OutgoingJob(msgspec.Struct, kw_only=True, frozen=True):
+    """A job that is about to be published."""
+
+    id: str
+    task: str | None
+    queue: str
+    headers: dict[str, Any]
+    """The message's AMQP headers. Add to them, and leave those that start with `sched-` alone."""
+
+
+class Publish:
+    """The jobs of one submit, on their way to the broker."""
+
+    # Every submit makes one, so it does no work until a plugin reads it.
+    _jobs: list[OutgoingJob] | None = None
+
+    def __init__(
+        self, messages: Sequence[tuple[str, Message]], caller_headers: Mapping[Any, Any] | None
+    ) -> None:
+        self._messages = messages
+        self._caller_headers = caller_headers
+
+    @property
+    def jobs(self) -> list[OutgoingJob]:
+        if self._jobs is None:
+            self._jobs = [_outgoing(job_id, message) for job_id, message in self._messages]
+        return self._jobs
+
+    @property
+    def caller_headers(self) -> dict[str, str] | None:
+        """In a server, the headers of the request that it submits for. In a client, None."""
+        return None if self._caller_headers is None else headers_as_text(self._caller_headers)
+
+
+def _outgoing(job_id: str, message: Message) -> OutgoingJob:
+    _, task, _ = identify(message.body, None)
+    headers = message.properties["headers"]
+    return OutgoingJob(id=job_id, task=task, queue=str(message.routing_key), headers=headers)
 
 
 class Tick(msgspec.Struct, kw_only=True):
@@ -110,20 +196,20 @@ class JobEvent(msgspec.Struct, kw_only=True, frozen=True):
 
 
 def job_event(event: Event, meta: dict[str, Any] | None) -> JobEvent:
-    error, started, finished, retry = (
-        event.error,
-        event.started_at,
-        event.finished_at,
-        event.retry_at,
-    )
+    """Turns a worker's or server's event into what observers are given."""
     return JobEvent(
-        **{n: getattr(event, n) for n in ("id", "task", "queue", "state", "generation", "attempt")},
-        started_at=moment(started) if started else None,
-        finished_at=moment(finished) if finished else None,
-        retry_at=moment(retry) if retry else None,
+        id=event.id,
+        task=event.task,
+        queue=event.queue,
+        state=event.state,
+        generation=event.generation,
+        attempt=event.attempt,
         meta=meta or {},
+        started_at=moment(event.started_at) if event.started_at else None,
+        finished_at=moment(event.finished_at) if event.finished_at else None,
+        retry_at=moment(event.retry_at) if event.retry_at else None,
         result=codec.decode(event.result) if event.result else None,
         reason=event.reason,
-        error=error and masked(error),
+        error=event.error and masked(event.error),
         trace_id=trace_id(event.traceparent),
     )

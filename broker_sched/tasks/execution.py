@@ -10,9 +10,11 @@ import msgspec
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job
-from broker_sched.model.outcome import Outcome, describe, failure
+from broker_sched.model.masking import masked
+from broker_sched.model.outcome import Error, Outcome, describe, failure
 from broker_sched.model.retry import GiveUp, RetryLater
 from broker_sched.model.states import Reason
+from broker_sched.protocol.headers import TRACEPARENT, as_text, traceparent_in
 from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.signature import Arguments
@@ -22,25 +24,48 @@ _NO_RESULT = Outcome(msgspec.Raw(b"null"))
 
 
 class Execution:
-    """What an executor's `run` gets."""
+    """One attempt at a job, as an executor's `run` and the wrapping hooks get it."""
 
     # Most executions keep these defaults, and this is the hot path.
+    error: Error | None = None
+    """Why the attempt failed, masked as in a status. It is set as `wrap_attempt` exits."""
+    _headers: dict[str, str] | None = None
     _wrappers: "Sequence[Wrapper]" = ()
-    _trace: dict[str, str] | None = None
-    """The headers that continue the attempt's trace."""
-    _step: str | None = None
+    """The plugins' `wrap_execution` functions, outermost first."""
+    _entered: Sequence[contextlib.AbstractContextManager[object]] = ()
+    """The open context managers from `wrap_attempt`, outermost first."""
     _deadline: asyncio.Timeout | None = None
     _refusal: InvalidJob | None = None
+    """What `arguments` raised, to tell it from an `InvalidJob` that the task itself raises."""
     _on_untimed: Callable[[bool], None] | None = None
+    """Called with True as an `untimed` block begins, and with False as it ends."""
 
     def __init__(
-        self, task: TaskDefinition, job: Job, current: CurrentJob, max_result_size: int
+        self,
+        task: TaskDefinition,
+        job: Job,
+        current: CurrentJob,
+        max_result_size: int,
+        message_headers: Mapping[Any, Any] | None = None,
     ) -> None:
         self.job = current
         """The same as `current_job()`."""
         self._task = task
         self._job = job
         self._max_result_size = max_result_size
+        self._message_headers = message_headers
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """A copy of the message's headers, as text.
+
+        What `wrap_attempt` sets here is seen by `wrap_execution`, also in a child process. A
+        `traceparent` is recorded with the attempt, and later attempts join it if the message had
+        none.
+        """
+        if self._headers is None:
+            self._headers = headers_as_text(self._message_headers or {})
+        return self._headers
 
     @property
     def function(self) -> Callable[..., Any] | None:
@@ -75,6 +100,48 @@ class Execution:
 
 
 Wrapper = Callable[[Execution], contextlib.AbstractContextManager[object] | None]
+
+
+def headers_as_text(headers: Mapping[Any, Any]) -> dict[str, str]:
+    """Returns the AMQP headers that are text or numbers, in the one form that plugins get.
+
+    A `traceparent` is brought into its standard spelling, or left out if it is invalid.
+    """
+    text = {
+        name: as_text(value)
+        for name, value in headers.items()
+        if isinstance(name, str) and isinstance(value, str | bytes | int | float)
+    }
+    text.pop(TRACEPARENT, None)
+    if traceparent := traceparent_in(headers):
+        text[TRACEPARENT] = traceparent
+    return text
+
+
+def enter_attempt(execution: Execution, wrappers: Sequence[Wrapper]) -> Outcome | None:
+    """Enters the `wrap_attempt` context managers, and returns a failure if one raises."""
+    entered: list[contextlib.AbstractContextManager[object]] = []
+    execution._entered = entered
+    try:
+        for wrapper in wrappers:
+            if (manager := wrapper(execution)) is not None:
+                manager.__enter__()
+                entered.append(manager)
+    except BaseException as error:
+        return _raised(execution, error)
+    return None
+
+
+def exit_attempt(execution: Execution, outcome: Outcome, *, is_cancelled: bool) -> Outcome:
+    """Exits what `enter_attempt` entered. If one raises, its failure replaces the outcome."""
+    for manager in reversed(execution._entered):
+        execution.error = masked(outcome.error) if outcome.error and not is_cancelled else None
+        try:
+            manager.__exit__(None, None, None)
+        except BaseException as error:
+            outcome = _raised(execution, error)
+    execution._entered = ()  # They refer to the execution, which would need the cycle collector.
+    return outcome
 
 
 def run_plain(execution: Execution) -> Outcome:

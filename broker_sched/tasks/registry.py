@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from broker_sched.model.errors import ConfigError
@@ -39,6 +39,11 @@ class Registry:
             if permits_of(limit, None) != permits_of(other, None):
                 raise ConfigError(f"two limits named {limit.name!r} differ: {other} and {limit}")
         self.tasks[task.name] = task
+
+    def add_plugin_tasks(self, tasks: Mapping[str, TaskDefinition]) -> None:
+        """Adds the tasks of plugins, except where the app has its own task of the same name."""
+        for name, task in tasks.items():
+            self.tasks.setdefault(name, task)
 
     def queues(self) -> list[str]:
         return sorted({DEFAULT_QUEUE, *(task.queue for task in list(self.tasks.values()))})

@@ -16,7 +16,7 @@ from broker_sched.loops import LoopThread
 from broker_sched.model.outcome import Outcome
 from broker_sched.tasks.execution import run_async
 from broker_sched.tasks.loading import locate
-from broker_sched.testing import attempts
+from broker_sched.testing.attempts import Attempts
 
 T = TypeVar("T")
 
@@ -28,14 +28,15 @@ class ExecutorHarness:
     def __init__(self, app: App, patience: float) -> None:
         self.patience = patience
         self._app = app
+        self._attempts = Attempts(app)
         self._thread = LoopThread("broker-sched-executors")
         self._executor: Executor | None = None
         self._running: dict[Future[Outcome], tuple[Execution, asyncio.Task[Any]]] = {}
 
     def start(self, job: JobLike, *, cancel_at_once: bool = False) -> Future[Outcome]:
-        execution = attempts.execution_of(self._app, job)
+        execution = self._attempts.execution_of(job)
         if self._executor is None:
-            executor = attempts.executor_for(self._app, execution)
+            executor = self._attempts.executor_for(execution)
             worker = WorkerInfo("test", CONCURRENCY, self._app._settings, locate(self._app))
             self._call(executor.start(worker), "start did not return")
             self._executor = executor

@@ -9,14 +9,19 @@ from typing import Any, TypedDict, Unpack
 
 from broker_sched.app import App
 from broker_sched.client.submitting import JobLike
-from broker_sched.executors.plugin import wrappers
 from broker_sched.hooks import Execution, WorkerInfo
 from broker_sched.model import codec
 from broker_sched.model.errors import ConfigError, InvalidJob
 from broker_sched.model.outcome import Outcome, Progress
 from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
-from broker_sched.tasks.execution import await_function, run_async, run_plain
-from broker_sched.testing import attempts
+from broker_sched.tasks.execution import (
+    await_function,
+    enter_attempt,
+    exit_attempt,
+    run_async,
+    run_plain,
+)
+from broker_sched.testing.attempts import Attempts
 
 
 class Context(TypedDict, total=False):
@@ -47,37 +52,43 @@ async def run_job_async(app: App, job: JobLike, **context: Unpack[Context]) -> A
 
 
 class _Attempt:
-    def __init__(
-        self,
-        app: App,
-        job: JobLike,
-        *,
-        attempt: int = 1,
-        tick: datetime | None = None,
-        cancelled: bool = False,
-        on_progress: Callable[[Progress], None] = lambda _: None,
-    ) -> None:
+    def __init__(self, app: App, job: JobLike, **context: Unpack[Context]) -> None:
         self._app = app
-        self._execution = attempts.execution_of(app, job, attempt, tick, cancelled, on_progress)
-        self._execution._wrappers = [self._keep_error, *wrappers(attempts.plugins_of(app), None)]
+        self._attempts = Attempts(app)
+        plugins = self._attempts.plugins
+        self._attempt_wrappers = plugins.functions("wrap_attempt")
+        self._execution = self._attempts.execution_of(job, **context)
+        self._execution._wrappers = [self._keep_error, *plugins.functions("wrap_execution")]
         self._task = self._execution._task
         self._error: BaseException | None = None
         self._is_function = self._task.executor in (ASYNCIO, THREAD, PROCESS)
         self.is_plain = self._is_function and not self._task.is_async
 
     def call(self) -> Outcome:
-        return contextvars.copy_context().run(run_plain, self._execution)
+        """Makes the attempt of a plain `def`, on this thread."""
+        outcome = enter_attempt(self._execution, self._attempt_wrappers)
+        if outcome is None:
+            outcome = contextvars.copy_context().run(run_plain, self._execution)
+        return exit_attempt(self._execution, outcome, is_cancelled=False)
 
     async def run(self) -> Outcome:
-        timeout = self._execution._job.timeout or self._task.timeout
+        """Makes the attempt of any other task, on this loop."""
         if self._is_function:
-            return await run_async(self._execution, await_function, timeout)
-        executor = attempts.executor_for(self._app, self._execution)
-        await executor.start(WorkerInfo("test", 1, self._app._settings, None))
+            return await self._run_with(await_function)
+        executor = self._attempts.executor_for(self._execution)
+        worker = WorkerInfo("test", concurrency=1, settings=self._app._settings, locator=None)
+        await executor.start(worker)
         try:
-            return await run_async(self._execution, executor.run, timeout)
+            return await self._run_with(executor.run)
         finally:
             await executor.stop()
+
+    async def _run_with(self, run: Callable[[Execution], Any]) -> Outcome:
+        timeout = self._execution._job.timeout or self._task.timeout
+        outcome = enter_attempt(self._execution, self._attempt_wrappers)
+        if outcome is None:
+            outcome = await run_async(self._execution, run, timeout)
+        return exit_attempt(self._execution, outcome, is_cancelled=False)
 
     def result(self, outcome: Outcome) -> Any:
         __tracebackhide__ = True
@@ -89,7 +100,7 @@ class _Attempt:
 
     @contextlib.contextmanager
     def _keep_error(self, _: Execution) -> Iterator[None]:
-        """An outcome has only the error's text, and a test wants the error itself."""
+        """Keeps the exception itself for the test, since an outcome has only its text."""
         try:
             yield
         except BaseException as error:

@@ -8,7 +8,6 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from broker_sched.builtin.http.plugin import TASK
 from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.states import State
@@ -16,6 +15,8 @@ from broker_sched.model.status import JobStatus
 from broker_sched.protocol.requests import Moment
 from broker_sched.web.api import json_response, read_body
 from broker_sched.web.bridge import call
+
+TASK = "http.request"
 
 router = APIRouter()
 

@@ -50,7 +50,6 @@ class Delivery:
     has_begun = False
     _is_getting_ready = False
     expires_at: float | None = None
-    span: Any = None
     traceparent: str | None = None
 
     def __init__(
@@ -146,7 +145,7 @@ class Delivery:
             self._note,
             self._ask_if_cancelled,
         )
-        execution = Execution(task, job, current, max_result_size)
+        execution = Execution(task, job, current, max_result_size, self.properties.headers)
         self.has_begun = True
         if self._holds_a_rate():
             execution._on_untimed = functools.partial(setattr, self, "_is_getting_ready")

@@ -12,6 +12,7 @@ from broker_sched.cli.main import main
 from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
 from broker_sched.model.states import Reason
+from broker_sched.protocol import notices
 from broker_sched.protocol.headers import LIMITS, SUBMITTED, JobHeaders
 from broker_sched.protocol.message import anchor
 from broker_sched.protocol.requests import OPERATIONS
@@ -50,6 +51,8 @@ def lines():
     )
     yield from (f"header {name}" for name in (SUBMITTED, LIMITS))
     yield f"message {anchor('', '').properties}"
+    kinds = [value for name, value in vars(notices).items() if name.isupper()]
+    yield from (f"notice {kind}" for kind in kinds if isinstance(kind, str))
     yield from (f"fixture {name}" for name in dir(fixtures) if name.startswith("sched_"))
     metrics = inspect.getsource(health)
     yield from (f"metric {name}" for name in re.findall(r'"(broker_sched_\w+)"', metrics))

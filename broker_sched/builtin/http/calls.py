@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import email.utils
+import functools
 import http.cookiejar
 import logging
 import re
@@ -12,22 +13,33 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
+import msgspec
 
-from broker_sched.builtin import tracing
-from broker_sched.builtin.http.plugin import TASK
-from broker_sched.model import codec
-from broker_sched.model.masking import MASK, is_secret
-from broker_sched.model.retry import LONGEST_DELAY, GiveUp, RetryLater
-from broker_sched.tasks.context import CURRENT
+from broker_sched import BrokerSchedError, GiveUp, RetryLater, current_job
+from broker_sched.builtin.http.span import client_span
+from broker_sched.hooks import mask
 
 LARGEST_BODY = 64 * 1024
+LONGEST_RETRY_AFTER = 104_857.5
+"""The most seconds that `RetryLater` takes."""
 
+_MASK = "***"
 _SHORTEST_SECRET = 6
 _PORTS = {"http": 80, "https": 443}
-_ENTRY = re.compile(r"(?:(https?)://)?(?:\[(.+)\]|([^:/]+|[0-9a-f:]+))(?::(\d+))?/?")
+_ALLOW_ENTRY = re.compile(r"(?:(https?)://)?(?:\[(.+)\]|([^:/]+|[0-9a-f:]+))(?::(\d+))?/?")
 
-# httpx logs each URL whole.
-logging.getLogger("httpx").addFilter(lambda _: getattr(CURRENT.get(None), "task", "") != TASK)
+
+@functools.cache
+def silence_httpx_in(task: str) -> None:
+    """Drops what httpx logs during a job of this task, since it logs each URL whole."""
+
+    def is_outside_task(_: logging.LogRecord) -> bool:
+        try:
+            return current_job().task != task
+        except BrokerSchedError:
+            return True
+
+    logging.getLogger("httpx").addFilter(is_outside_task)
 
 
 class HttpError(Exception):
@@ -35,6 +47,8 @@ class HttpError(Exception):
 
 
 class Caller:
+    """Makes the calls of one worker, over a pool of connections."""
+
     def __init__(self, allowed: Sequence[str]) -> None:
         self._allowed = allowed
         # One job's cookies are not for the next.
@@ -74,7 +88,7 @@ class Caller:
             method or ("GET" if payload is None else "POST"),
             target.copy_with(userinfo=b""),
             headers=sent,
-            content=None if payload is None else codec.encode(payload),
+            content=None if payload is None else msgspec.json.encode(payload),
         )
         secrets = _secrets(target, sent)
         try:
@@ -85,17 +99,9 @@ class Caller:
             raise kind(f"the call to {target.host} failed: {cause}") from None
 
     async def _exchange(self, request: httpx.Request, secrets: list[str]) -> dict[str, Any]:
-        url = request.url
-        with contextlib.ExitStack() as stack:
-            span = None
-            if spans := tracing.spans():
-                bare = url.copy_with(query=None, fragment=None)
-                address = url.host, url.port or _PORTS[url.scheme], str(bare)
-                span = stack.enter_context(spans.http_call(request.method, *address))
-                request.headers.update(spans.headers())
+        with client_span(request, _port_of(request.url)) as record_status:
             response = await self._client.send(request, stream=True)
-            if spans and span:
-                spans.http_answer(span, response.status_code)
+            record_status(response.status_code)
             # A secret that is echoed across the cut must still be found whole.
             read = await _read(response, LARGEST_BODY + max(map(len, secrets), default=0))
             text = _hide(_as_text(read, response), secrets)
@@ -119,14 +125,20 @@ class Caller:
         return url
 
 
+def _port_of(url: httpx.URL) -> int:
+    return url.port or _PORTS[url.scheme]
+
+
 def _allows(entry: str, url: httpx.URL) -> bool:
-    if not (match := _ENTRY.fullmatch(entry)):
+    """Whether one entry of the list of allowed hosts covers the URL."""
+    if not (match := _ALLOW_ENTRY.fullmatch(entry)):
         return False
-    scheme, wanted, port = match[1], match[2] or match[3], match[4]
-    if (scheme and scheme != url.scheme) or (
-        port and int(port) != (url.port or _PORTS[url.scheme])
-    ):
+    scheme, bracketed_host, plain_host, port = match.groups()
+    if scheme and scheme != url.scheme:
         return False
+    if port and int(port) != _port_of(url):
+        return False
+    wanted = bracketed_host or plain_host
     return wanted == "*" or any(
         host.endswith(wanted[1:]) if wanted.startswith("*.") else host == wanted
         for host in (url.host.rstrip("."), url.raw_host.decode().rstrip("."))
@@ -156,7 +168,7 @@ def _raise_unless_done(response: httpx.Response, body: str) -> None:
     if status not in (408, 429) and status < 500:
         raise GiveUp(answer)
     if (after := _retry_after(response.headers.get("Retry-After", ""))) is not None:
-        raise RetryLater(min(after, LONGEST_DELAY), answer)
+        raise RetryLater(min(after, LONGEST_RETRY_AFTER), answer)
     raise HttpError(answer)
 
 
@@ -177,20 +189,31 @@ def _as_text(body: bytes, response: httpx.Response) -> str:
 
 
 def _secrets(url: httpx.URL, headers: httpx.Headers) -> list[str]:
-    bare = [url.password]
+    """Returns each secret of a request in the spellings that a site may echo, longest first."""
+    values = [url.password]
     for name, value in (*headers.items(), *url.params.multi_items()):
-        if is_secret(name):
-            bare += [value, value.partition(" ")[2]]  # Without its scheme, such as Bearer.
+        if _is_secret(name):
+            without_scheme = value.partition(" ")[2]  # Such as Bearer.
+            values += [value, without_scheme]
         if name == "cookie":
-            bare += [cookie.partition("=")[2] for cookie in value.split(";")]
+            values += [cookie.partition("=")[2] for cookie in value.split(";")]
     # A shorter one would be found where it is not meant, such as in a number.
-    telling = [secret for secret in bare if len(secret) >= _SHORTEST_SECRET]
-    found = {s for secret in telling for s in (secret, quote(secret, safe=""))}
-    found |= {codec.encode(secret)[1:-1].decode().replace("/", "\\/") for secret in found}
-    return sorted(filter(None, found), key=len, reverse=True)
+    secrets = {value for value in values if len(value) >= _SHORTEST_SECRET}
+    secrets |= {quote(secret, safe="") for secret in secrets}
+    secrets |= {_as_in_json(secret) for secret in secrets}
+    return sorted(secrets, key=len, reverse=True)
+
+
+def _is_secret(name: str) -> bool:
+    """Whether a status would mask a value of this name."""
+    return mask({name: None})[name] is not None
+
+
+def _as_in_json(text: str) -> str:
+    return msgspec.json.encode(text)[1:-1].decode().replace("/", "\\/")
 
 
 def _hide(text: str, secrets: list[str]) -> str:
     for secret in secrets:
-        text = text.replace(secret, MASK)
+        text = text.replace(secret, _MASK)
     return text

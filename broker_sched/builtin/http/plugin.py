@@ -1,27 +1,34 @@
 """The task `http.request`, and its executor. httpx is imported with the first such job."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import StringConstraints
 
-from broker_sched.hooks import Execution, WorkerInfo
-from broker_sched.model.job import DEFAULT_QUEUE
-from broker_sched.model.priority import Priority
-from broker_sched.model.retry import Retry
-from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.hooks import Execution, Executor, TaskRegistry, WorkerInfo, hookimpl
 
 if TYPE_CHECKING:
     from broker_sched.builtin.http.calls import Caller
 
-HTTP = "http"
-TASK = "http.request"
-LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_EXECUTOR = "http"
+_TASK = "http.request"
+_TIMEOUT = 10
 
 _Method = Annotated[
     str, StringConstraints(strip_whitespace=True, to_upper=True, pattern=r"^[A-Za-z]{1,20}$")
 ]
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9_.-]+$")]
 _Value = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[\t -~]*$")]
+
+
+@hookimpl
+def executors() -> dict[str, Callable[[], Executor]]:
+    return {_EXECUTOR: HttpExecutor}
+
+
+@hookimpl
+def register_tasks(registry: TaskRegistry) -> None:
+    registry.add(_arguments, name=_TASK, executor=_EXECUTOR, timeout=_TIMEOUT)
 
 
 async def _arguments(
@@ -32,27 +39,25 @@ async def _arguments(
     bearer_token: _Value | None = None,
     payload: Any = None,
 ) -> Any:
-    """Only its signature is used. A secret has to come by name, so that a status can mask it."""
+    """Declares the task's arguments, and is never called.
 
-
-def task() -> TaskDefinition:
-    return TaskDefinition(
-        TASK, _arguments, DEFAULT_QUEUE, Priority.MEDIUM, Retry(), 10, HTTP, {}, ()
-    )
+    A secret must be given by name, because a status masks arguments by their names.
+    """
 
 
 class HttpExecutor:
     async def start(self, worker: WorkerInfo) -> None:
-        self._worker = worker
+        self._allowed_hosts = worker.setting("http_allow_hosts")
         self._caller: Caller | None = None
 
     async def run(self, execution: Execution) -> Any:
         args, kwargs = execution.arguments()
         if self._caller is None:
             with execution.untimed():
-                from broker_sched.builtin.http.calls import Caller
+                from broker_sched.builtin.http import calls
 
-                self._caller = Caller(self._worker._settings.http_allow_hosts)
+                calls.silence_httpx_in(_TASK)
+                self._caller = calls.Caller(self._allowed_hosts)
         return await self._caller.call(execution.job.id, *args, **kwargs)
 
     async def stop(self) -> None:

@@ -1,5 +1,6 @@
 """Sets up the SDK from the standard variables, unless the application has."""
 
+import difflib
 import functools
 import logging
 import os
@@ -10,21 +11,26 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from broker_sched import ConfigError
 from broker_sched.builtin.tracing.spans import Spans
-from broker_sched.model.errors import ConfigError, nearest
 
 log = logging.getLogger("broker_sched")
 
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
-def spans(service: str | None, *, is_asked_for: bool) -> Spans | None:
-    if not isinstance(chosen := trace.get_tracer_provider(), trace.ProxyTracerProvider):
+def find_spans(service: str | None, *, is_asked_for: bool) -> Spans | None:
+    """Uses the application's own provider if it has set one, and else the `OTEL_*` variables.
+
+    With a `service`, our provider becomes the global one, so that it gets the spans of tasks too.
+    """
+    chosen = trace.get_tracer_provider()
+    if not isinstance(chosen, trace.ProxyTracerProvider):
         return _spans(chosen) if isinstance(chosen, TracerProvider) else None
     if not is_asked_for:
         return None
     if service is None:
-        return _of_client()
+        return _client_spans()
     if (ours := _from_environment(service)) is None:
         return None
     trace.set_tracer_provider(ours)
@@ -32,7 +38,7 @@ def spans(service: str | None, *, is_asked_for: bool) -> Spans | None:
 
 
 @functools.cache
-def _of_client() -> Spans | None:
+def _client_spans() -> Spans | None:
     """A worker or server refuses to start with a wrong setting, but no submit may fail for it."""
     try:
         ours = _from_environment("broker-sched-client")
@@ -52,7 +58,7 @@ def _from_environment(service: str) -> TracerProvider | None:
     names = (_variable("TRACES_EXPORTER") or "otlp").replace(",", " ").split()
     if "none" in names or _variable("SDK_DISABLED") == "true":
         return None
-    processors = [_processor(_otlp() if name == "otlp" else name) for name in names]
+    processors = [_processor(_otlp_exporter() if name == "otlp" else name) for name in names]
     resource = Resource.create({SERVICE_NAME: service}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource)
     for processor in processors:
@@ -72,11 +78,17 @@ def _processor(name: str) -> BatchSpanProcessor:
             "OTEL_EXPORTER_OTLP_PROTOCOL is grpc: install opentelemetry-exporter-otlp-proto-grpc, "
             "or use http/protobuf"
         )
-    hint = nearest(name, {"otlp", *known.names})
+    hint = _did_you_mean(name, {"otlp", *known.names})
     raise ConfigError(f"OTEL_TRACES_EXPORTER: no installed package supplies {name!r}{hint}")
 
 
-def _otlp() -> str:
+def _did_you_mean(name: str, known: set[str]) -> str:
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"; did you mean {close[0]!r}?"
+    return f"; expected one of: {', '.join(sorted(known))}"
+
+
+def _otlp_exporter() -> str:
     protocol = _variable("EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("EXPORTER_OTLP_PROTOCOL")
     if protocol and protocol not in _OTLP:
         raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL is http/protobuf or grpc, not {protocol!r}")

@@ -1,4 +1,4 @@
-"""Our spans, named and labelled by OpenTelemetry's conventions for messaging and HTTP."""
+"""The spans themselves, named and labelled by OpenTelemetry's conventions for messaging."""
 
 import contextlib
 import copy
@@ -13,14 +13,13 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from broker_sched.model.job import identify
-from broker_sched.model.masking import masked
-from broker_sched.model.outcome import Error
-from broker_sched.protocol.headers import TRACEPARENT, as_text, traceparent_in
-from broker_sched.protocol.message import Message
+from broker_sched.hooks import Execution, Publish, Run, Tick
 
 Attributes = dict[str, Any]
 
+_TRACEPARENT = "traceparent"
+_RUN_HEADER = "sched-run"
+_LINKS_HEADER = "sched-links"
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -28,149 +27,148 @@ class Spans:
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
-    def headers(self) -> dict[str, str]:
+    def current_headers(self) -> dict[str, str]:
+        """Returns the headers that continue the caller's trace."""
         headers: dict[str, str] = {}
         propagate.inject(headers)
         return headers
 
     @contextlib.contextmanager
-    def continuing(self, headers: Mapping[Any, Any] | None) -> Iterator[None]:
-        token = context.attach(_context(headers))
-        try:
-            yield
-        finally:
-            context.detach(token)
+    def publish(self, publish: Publish) -> Iterator[None]:
+        """Makes one span for each job of a submit, and sets the job's headers to continue it."""
+        caller = publish.caller_headers
+        with contextlib.nullcontext() if caller is None else _continuing(caller):
+            started = []
+            for job in publish.jobs:
+                span = self._messaging_span(
+                    "publish", queue=job.queue, job_id=job.id, labels={"task": job.task}
+                )
+                _inject(job.headers, span, parent=None)
+                started.append(span)
+            try:
+                yield
+            except BaseException as error:
+                for span in started:
+                    _fail(span, type(error).__name__)
+                raise
+            finally:
+                for span in started:
+                    span.end()
 
     @contextlib.contextmanager
-    def current(
-        self, name: str, attributes: Attributes, kind: SpanKind = SpanKind.INTERNAL
-    ) -> Iterator[Span]:
-        """It records only an exception's type, since the text may hold a secret."""
-        with self._tracer.start_as_current_span(
-            name,
-            kind=kind,
-            attributes=attributes,
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
+    def attempt(self, execution: Execution) -> Iterator[None]:
+        """Makes the span of a whole attempt, and sets the execution's headers to continue it."""
+        job, headers = execution.job, execution.headers
+        parent = _context_from(headers)
+        span = self._messaging_span(
+            "process",
+            queue=job.queue,
+            job_id=job.id,
+            labels={
+                "task": job.task,
+                "attempt": job.attempt,
+                "run_id": headers.get(_RUN_HEADER),
+                "step": _step_of(execution),
+            },
+            parent=parent,
+            links=_links(parent, headers.get(_LINKS_HEADER, "")),
+        )
+        # What the propagators did not take over, such as another trace's state, must not go on.
+        for name in propagate.get_global_textmap().fields | _W3C.fields:
+            headers.pop(name, None)
+        _inject(headers, span, parent)
+        yield
+        if error := execution.error:
+            _fail(span, error.type, error.message)
+            details = {
+                "exception.type": error.type,
+                "exception.message": error.message,
+                "exception.stacktrace": error.traceback,
+            }
+            span.add_event("exception", {name: text for name, text in details.items() if text})
+        span.end()
+
+    @contextlib.contextmanager
+    def task(self, execution: Execution) -> Iterator[None]:
+        """Makes the span of the task's own code, and makes it the current one."""
+        step = _step_of(execution)
+        name = f"{execution.job.task} [{step}]" if step else execution.job.task
+        with (
+            _continuing(execution.headers),
+            # Only an exception's type is recorded, since its text may hold a secret.
+            self._tracer.start_as_current_span(
+                name, record_exception=False, set_status_on_exception=False
+            ) as span,
+        ):
             try:
-                yield span
+                yield
             except BaseException as error:
                 _fail(span, type(error).__name__)
                 raise
 
-    def http_call(
-        self, method: str, host: str, port: int, url: str
-    ) -> contextlib.AbstractContextManager[Span]:
-        where = {"server.address": host, "server.port": port, "url.full": url}
-        return self.current(method, {"http.request.method": method} | where, SpanKind.CLIENT)
-
-    def http_answer(self, span: Span, status: int) -> None:
-        span.set_attribute("http.response.status_code", status)
-        if status >= 400:
-            _fail(span, str(status))
-
-    @contextlib.contextmanager
-    def publishing(self, envelopes: Sequence[tuple[str, Message]]) -> Iterator[None]:
-        started = []
-        for job_id, message in envelopes:
-            task = identify(message.body, None)[1]
-            span = self._messaging("publish", str(message.routing_key), job_id, task, {})
-            _inject(message.properties["headers"], span, None)
-            started.append(span)
-        try:
-            yield
-        except BaseException as error:
-            for span in started:
-                _fail(span, type(error).__name__)
-            raise
-        finally:
-            for span in started:
-                span.end()
-
-    def tick(self, schedule: str, queue: str, job_id: str, task: str | None) -> str:
-        span = self._messaging("publish", queue, job_id, task, {"schedule": schedule}, Context())
+    def tick(self, tick: Tick) -> str:
+        """Sends the span that starts a tick's trace, and returns its `traceparent`."""
+        labels = {"task": tick.task, "schedule": tick.schedule}
+        span = self._messaging_span(
+            "publish", queue=tick.queue, job_id=tick.id, labels=labels, parent=Context()
+        )
         span.end()
-        return traceparent(span)
+        return _traceparent(span)
 
-    def attempt(
-        self,
-        headers: Mapping[Any, Any] | None,
-        links: str,
-        queue: str,
-        job_id: str,
-        task: str | None,
-        more: Attributes,
-    ) -> tuple[Span, dict[str, str]]:
-        """Returns the span, and the headers that continue it."""
-        parent = _context(headers)
-        known = trace.get_current_span(parent).get_span_context()
-        linked = [
-            Link(SpanContext(known.trace_id, int(found, 16), True, known.trace_flags))
-            for found in re.findall("[0-9a-f]{16}", links)
-        ]
-        span = self._messaging("process", queue, job_id, task, more, parent, linked)
-        return span, _inject({}, span, parent)
+    def reserve_run(self, run: Run) -> str:
+        """Returns the `traceparent` of a span that `end_run` sends, perhaps from another server."""
+        return _traceparent(self._tracer.start_span(f"run {run.name}", _context_of(run.parent)))
 
-    def end(self, span: Span, error: Error | None) -> None:
-        if error is not None:
-            error = masked(error)
-            _fail(span, error.type, error.message)
-            details = {"type": error.type, "message": error.message, "stacktrace": error.traceback}
-            span.add_event("exception", {f"exception.{k}": v for k, v in details.items() if v})
-        span.end()
-
-    def reserve_run(self, name: str, parent: str | None) -> str:
-        """The ids of a span that `end_run` sends, perhaps days later and from another server."""
-        return traceparent(self._tracer.start_span(f"run {name}", _stored(parent)))
-
-    def end_run(
-        self,
-        name: str,
-        own: str,
-        parent: str | None,
-        times: tuple[float, float],
-        attributes: Attributes,
-    ) -> None:
-        ids = trace.get_current_span(_stored(own)).get_span_context()
-        if not ids.trace_flags.sampled:
+    def end_run(self, run: Run) -> None:
+        """Sends the span of a whole run, under the ids that `reserve_run` chose."""
+        ids = trace.get_current_span(_context_of(run.traceparent)).get_span_context()
+        if not ids.trace_flags.sampled or run.finished_at is None:
             return
         tracer: Any = copy.copy(self._tracer)
-        tracer.id_generator, tracer.sampler = _Reserved(ids), ALWAYS_ON
-        began, ended = (int(seconds * 1e9) for seconds in times)
+        tracer.id_generator = _ReservedIds(ids)
+        tracer.sampler = ALWAYS_ON
+        labels = {"run_id": run.id, "state": str(run.state), "schedule": run.schedule}
         span = tracer.start_span(
-            f"run {name}", _stored(parent), attributes=_ours(attributes), start_time=began
+            f"run {run.name}",
+            _context_of(run.parent),
+            attributes=_own_attributes(labels),
+            start_time=int(run.started_at.timestamp() * 1e9),
         )
-        if attributes["state"] == "failed":
+        if run.state == "failed":
             _fail(span, "RunFailed")
-        span.end(ended)
+        span.end(int(run.finished_at.timestamp() * 1e9))
 
-    def _messaging(
+    def _messaging_span(
         self,
         operation: str,
+        *,
         queue: str,
         job_id: str,
-        task: str | None,
-        more: Attributes,
+        labels: Attributes,
         parent: Context | None = None,
         links: Sequence[Link] = (),
     ) -> Span:
-        is_sent = operation == "publish"
+        is_publish = operation == "publish"
         attributes = {
             "messaging.system": "rabbitmq",
             "messaging.operation.name": operation,
-            "messaging.operation.type": "send" if is_sent else "process",
+            "messaging.operation.type": "send" if is_publish else "process",
             "messaging.destination.name": queue,
             "messaging.rabbitmq.destination.routing_key": queue,
             "messaging.message.id": job_id,
         }
-        kind = SpanKind.PRODUCER if is_sent else SpanKind.CONSUMER
         return self._tracer.start_span(
-            f"{operation} {queue}", parent, kind, attributes | _ours({"task": task} | more), links
+            f"{operation} {queue}",
+            context=parent,
+            kind=SpanKind.PRODUCER if is_publish else SpanKind.CONSUMER,
+            attributes=attributes | _own_attributes(labels),
+            links=links,
         )
 
 
-class _Reserved(IdGenerator):
+class _ReservedIds(IdGenerator):
+    """Gives a new span the ids that were reserved for it."""
+
     def __init__(self, ids: SpanContext) -> None:
         self._ids = ids
 
@@ -181,33 +179,54 @@ class _Reserved(IdGenerator):
         return self._ids.trace_id
 
 
-def traceparent(span: Span) -> str:
+def _step_of(execution: Execution) -> str | None:
+    """Returns the name of the job's step. The id of a step's job is RUN/STEP or RUN/STEP/ITEM."""
+    if run_id := execution.headers.get(_RUN_HEADER):
+        return execution.job.id.removeprefix(f"{run_id}/").partition("/")[0]
+    return None
+
+
+def _links(parent: Context, span_ids: str) -> list[Link]:
+    """Returns links to the spans of a step's parents, which are all in the run's trace."""
+    run = trace.get_current_span(parent).get_span_context()
+    return [
+        Link(SpanContext(run.trace_id, int(found, 16), is_remote=True, trace_flags=run.trace_flags))
+        for found in re.findall("[0-9a-f]{16}", span_ids)
+    ]
+
+
+def _traceparent(span: Span) -> str:
     ids = span.get_span_context()
     return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}"
 
 
-def _context(headers: Mapping[Any, Any] | None) -> Context:
-    """`traceparent` counts whichever propagators are set, since servers send nothing else."""
-    carrier = {k: as_text(v) for k, v in (headers or {}).items() if type(v) in (str, bytes)}
-    if own := traceparent_in(headers):
-        carrier[TRACEPARENT] = own
-    return _W3C.extract(carrier, propagate.extract(carrier, Context()))
+def _context_from(headers: Mapping[str, str]) -> Context:
+    """Reads `traceparent` whichever propagators are set, since servers send nothing else."""
+    return _W3C.extract(headers, propagate.extract(headers, Context()))
 
 
-def _stored(parent: str | None) -> Context:
-    return _context({TRACEPARENT: parent})
+def _context_of(traceparent: str | None) -> Context:
+    return _context_from({_TRACEPARENT: traceparent} if traceparent else {})
 
 
-def _inject(headers: dict[str, Any], span: Span, parent: Context | None) -> dict[str, Any]:
+@contextlib.contextmanager
+def _continuing(headers: Mapping[str, str]) -> Iterator[None]:
+    token = context.attach(_context_from(headers))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def _inject(headers: dict[str, Any], span: Span, parent: Context | None) -> None:
     propagate.inject(headers, trace.set_span_in_context(span, parent))
-    headers[TRACEPARENT] = traceparent(span)
-    return headers
+    headers[_TRACEPARENT] = _traceparent(span)
 
 
-def _ours(attributes: Attributes) -> Attributes:
-    return {f"broker_sched.{name}": value for name, value in attributes.items() if value}
+def _own_attributes(labels: Attributes) -> Attributes:
+    return {f"broker_sched.{name}": value for name, value in labels.items() if value}
 
 
-def _fail(span: Span, kind: str, message: str | None = None) -> None:
-    span.set_attribute("error.type", kind)
+def _fail(span: Span, error_type: str, message: str | None = None) -> None:
+    span.set_attribute("error.type", error_type)
     span.set_status(StatusCode.ERROR, message)

@@ -11,9 +11,8 @@ import threading
 import msgspec
 
 from broker_sched import logs
-from broker_sched.builtin import tracing
-from broker_sched.executors import plugin
 from broker_sched.executors.process.frames import Order, Report, Setup, line
+from broker_sched.hooks.loading import Plugins
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.states import Reason
 from broker_sched.processes import die_with_parent
@@ -39,8 +38,10 @@ class _Child:
                 logs.configure(setup.log_level, setup.log_format)
                 registry.run_start_hooks(self._loop.run)
                 settings = Settings.model_construct(disabled_plugins=setup.disabled_plugins)
-                plugins = plugin.all_plugins(settings, registry).checked()
-                self._wrappers = plugin.wrappers(plugins, tracing.spans("broker-sched-worker"))
+                plugins = Plugins(settings, registry.plugins).checked()
+                registry.add_plugin_tasks(plugins.tasks())
+                plugins.activate("worker")
+                self._wrappers = plugins.functions("wrap_execution")
             except Exception as error:
                 self._send(Report(outcome=Outcome(reason=Reason.CRASHED, error=describe(error))))
                 return
@@ -66,9 +67,8 @@ class _Child:
             lambda progress: self._send(Report(progress=progress)),
             lambda: False,  # A cancel kills this process.
         )
-        execution = Execution(task, job, current, setup.max_result_size)
+        execution = Execution(task, job, current, setup.max_result_size, order.headers)
         execution._wrappers = self._wrappers
-        execution._trace, execution._step = order.trace, order.step
         context = contextvars.Context()
         if task.is_async:
             return self._loop.run(run_async(execution, await_function, None), context=context)

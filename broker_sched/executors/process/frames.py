@@ -28,8 +28,7 @@ class Order(msgspec.Struct):
     attempt: int
     max_retries: int
     tick: datetime | None
-    trace: dict[str, str] | None
-    step: str | None
+    headers: dict[str, Any]
 
 
 class Report(msgspec.Struct, omit_defaults=True):

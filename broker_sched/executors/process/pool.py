@@ -101,7 +101,7 @@ class _Child:
         job = execution.job
         order = Order(
             *(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick),
-            *(execution._trace, execution._step),
+            execution.headers,
         )
         self._writer.write(line(order))
         while (report := await self._receive()).outcome is None:

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from broker_sched.builtin import tracing
 from broker_sched.client.submitting import convert_each
 from broker_sched.engine import timers
 from broker_sched.engine.bulk import replay_job
@@ -55,7 +54,7 @@ async def submit_many(context: Context, params: SubmitJobs) -> AllSubmitted:
     else:
         checked = convert_each(params.jobs, context.builder.check)
     messages = await context.builder.build_async(checked, ask)
-    with tracing.publishing_for(CALLER.get().headers, messages):
+    with context.builder.publishing(messages, CALLER.get().headers or {}):
         await context.session.submit(messages)
     held = [job_id for job_id, message in messages if message.exchange == context.names.admit]
     known: dict[str, Submitted] = {}

@@ -1,57 +1,54 @@
-"""What goes around an attempt when tracing is on, or a plugin wraps or observes it."""
+"""Calls the plugins that wrap an attempt or observe its start."""
 
-from typing import TYPE_CHECKING
+import copy
 
-from broker_sched.executors import plugin
 from broker_sched.hooks import Execution
 from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
 from broker_sched.hooks.subjects import job_event
 from broker_sched.model.outcome import Outcome
 from broker_sched.protocol.headers import TRACEPARENT, traceparent_in
+from broker_sched.tasks.execution import enter_attempt, exit_attempt
 from broker_sched.worker.delivery import Delivery
-
-if TYPE_CHECKING:
-    from broker_sched.builtin.tracing.spans import Spans
 
 
 class Instrumentation:
     """Its methods run where the job does, never on the connection's loop."""
 
-    def __init__(self, plugins: Plugins, observers: Observers, spans: "Spans | None") -> None:
+    def __init__(self, plugins: Plugins, observers: Observers) -> None:
         self._observers = observers
-        self._spans = spans
-        self._wrappers = plugin.wrappers(plugins, spans)
-        self.is_needed = bool(self._wrappers) or observers.watch("on_start")
+        self._attempt_wrappers = plugins.functions("wrap_attempt")
+        self._execution_wrappers = plugins.functions("wrap_execution")
+        self.is_needed = bool(
+            self._attempt_wrappers or self._execution_wrappers or observers.watch("on_start")
+        )
 
-    def begin(self, delivery: Delivery, execution: Execution, *, in_child: bool) -> None:
-        if not in_child:  # A child has wrappers of its own.
-            execution._wrappers = self._wrappers
-        if self._spans is not None:
-            self._begin_span(self._spans, delivery, execution)
+    def begin(self, delivery: Delivery, execution: Execution, *, in_child: bool) -> Outcome | None:
+        """Returns a failure if a plugin raised and the job must not run. Call `end` in any case."""
+        if not in_child:  # A child process calls `wrap_execution` itself.
+            execution._wrappers = self._execution_wrappers
+        failure = None
+        if self._attempt_wrappers:
+            failure = enter_attempt(execution, self._attempt_wrappers)
+            _record_traceparent(delivery, execution)
         if self._observers.watch("on_start"):
             event = job_event(delivery.running_event(), execution.job.meta)
             self._observers.tell("on_start", event)
+        return failure
 
-    def end(self, delivery: Delivery, outcome: Outcome) -> None:
-        if self._spans is not None:
-            self._spans.end(delivery.span, None if delivery.is_cancelled else outcome.error)
+    def end(self, delivery: Delivery, execution: Execution, outcome: Outcome) -> Outcome:
+        """Returns the outcome, or a failure in its place if a plugin raised."""
+        return exit_attempt(execution, outcome, is_cancelled=delivery.is_cancelled)
 
-    def _begin_span(self, spans: "Spans", delivery: Delivery, execution: Execution) -> None:
-        job_headers, headers = delivery.job_headers, delivery.properties.headers
-        if job_headers.run:
-            execution._step = delivery.id.removeprefix(f"{job_headers.run}/").partition("/")[0]
-        labels = {
-            "attempt": job_headers.attempt,
-            "run_id": job_headers.run,
-            "step": execution._step,
-        }
-        delivery.span, execution._trace = spans.attempt(
-            headers, job_headers.links, delivery.queue, delivery.id, delivery.task_name, labels
-        )
-        delivery.traceparent = execution._trace[TRACEPARENT]
-        if traceparent_in(headers) is None:  # Later attempts join the trace of this one.
-            delivery.properties.headers = {
-                **(headers or {}),
-                TRACEPARENT: delivery.traceparent,
-            }
+
+def _record_traceparent(delivery: Delivery, execution: Execution) -> None:
+    """Keeps a `traceparent` that a plugin has set, for the attempt's events."""
+    received = traceparent_in(delivery.properties.headers)
+    own = traceparent_in(execution.headers)
+    if own is None or own == received:
+        return
+    delivery.traceparent = own
+    if received is None:  # Later attempts join the trace of this one.
+        properties = copy.copy(delivery.properties)  # Several deliveries share that object.
+        properties.headers = {**(properties.headers or {}), TRACEPARENT: own}
+        delivery.properties = properties

@@ -10,9 +10,6 @@ from typing import Any
 
 import uvloop
 
-from broker_sched.builtin import tracing
-from broker_sched.builtin.http import plugin as http
-from broker_sched.executors import plugin
 from broker_sched.executors.process.pool import NOT_IMPORTABLE
 from broker_sched.executors.thread import ThreadExecutor
 from broker_sched.hooks import Execution, Executor, WorkerInfo
@@ -41,10 +38,10 @@ class _ThreadRunner:
         executor: ThreadExecutor,
         slots: Slots,
         max_result_size: int,
-        escort: Instrumentation | None,
+        instrumentation: Instrumentation | None,
     ) -> None:
         self._executor = executor
-        self._escort = escort
+        self._instrumentation = instrumentation
         self._slots = slots
         self._max_result_size = max_result_size
 
@@ -62,11 +59,12 @@ class _ThreadRunner:
 
     def _attempt(self, delivery: Delivery) -> Outcome:
         execution = delivery.execution(self._max_result_size)
-        if self._escort is None:
+        if self._instrumentation is None:
             return self._executor.run_here(execution)
-        self._escort.begin(delivery, execution, in_child=False)
-        self._escort.end(delivery, outcome := self._executor.run_here(execution))
-        return outcome
+        outcome = self._instrumentation.begin(delivery, execution, in_child=False)
+        if outcome is None:
+            outcome = self._executor.run_here(execution)
+        return self._instrumentation.end(delivery, execution, outcome)
 
 
 class _LoopRunner:
@@ -76,12 +74,12 @@ class _LoopRunner:
         thread: LoopThread,
         slots: Slots,
         max_result_size: int,
-        escort: Instrumentation | None,
+        instrumentation: Instrumentation | None,
         *,
         in_child: bool,
     ) -> None:
         self.thread = thread
-        self._escort = escort
+        self._instrumentation = instrumentation
         self._in_child = in_child
         self._run_execution = run
         self._slots = slots
@@ -115,11 +113,12 @@ class _LoopRunner:
     async def _run(self, delivery: Delivery) -> None:
         execution = delivery.execution(self._max_result_size)
         if (outcome := delivery.cancelled_or_expired()) is None:
-            if self._escort is not None:
-                self._escort.begin(delivery, execution, in_child=self._in_child)
-            outcome = await run_async(execution, self._run_execution, delivery.timeout)
-            if self._escort is not None:
-                self._escort.end(delivery, outcome)
+            if self._instrumentation is not None:
+                outcome = self._instrumentation.begin(delivery, execution, in_child=self._in_child)
+            if outcome is None:
+                outcome = await run_async(execution, self._run_execution, delivery.timeout)
+            if self._instrumentation is not None:
+                outcome = self._instrumentation.end(delivery, execution, outcome)
         del self._tasks[delivery]
         if following := self._slots.finish(delivery, outcome):
             self._spawn(following)
@@ -132,10 +131,10 @@ class Runners:
         self._registry = registry
         self._worker = worker
         self._slots = slots
-        self._plugins = plugin.all_plugins(worker._settings, registry).checked()
+        self._plugins = Plugins(worker._settings, registry.plugins).checked()
         self.observers = Observers(self._plugins)
-        if http.HTTP in self._plugins.executors():
-            registry.tasks.setdefault(http.TASK, http.task())
+        registry.add_plugin_tasks(self._plugins.tasks())
+        registry.check()
         self._executors = _choose_executors(registry, worker, self._plugins)
         self._isolated: Runner | None = None
         self._started: list[tuple[Executor, LoopThread]] = []
@@ -149,14 +148,13 @@ class Runners:
     async def start(self) -> None:
         await asyncio.to_thread(self._registry.run_start_hooks, self._tasks.run)
         self._hooks_ran = True
-        # After the app's hooks, which may set up tracing themselves.
-        escort = Instrumentation(
-            self._plugins, self.observers, tracing.spans("broker-sched-worker")
-        )
+        # After the app's hooks, which may set up what a plugin looks for, such as a tracer.
+        await asyncio.to_thread(self._plugins.activate, "worker")
+        instrumentation = Instrumentation(self._plugins, self.observers)
         common = (
             self._slots,
             self._worker._settings.max_result_size,
-            escort if escort.is_needed else None,
+            instrumentation if instrumentation.is_needed else None,
         )
         await asyncio.to_thread(self.observers.tell, "on_worker_start", self._worker)
         for name, executor in self._executors.items():

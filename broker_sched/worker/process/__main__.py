@@ -12,7 +12,6 @@ import msgspec
 import uvloop
 
 from broker_sched import logs
-from broker_sched.builtin.http.plugin import LOOPBACK
 from broker_sched.loops import first_of
 from broker_sched.model.errors import BrokerSchedError
 from broker_sched.processes import die_with_parent
@@ -24,6 +23,7 @@ from broker_sched.worker.worker import Worker
 log = logging.getLogger("broker_sched.worker")
 
 
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _PULSE = 0.25
 
 
@@ -53,7 +53,7 @@ async def _run(
 
     settings = app._settings
     if options.is_dev and "http_allow_hosts" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"http_allow_hosts": LOOPBACK})
+        settings = settings.model_copy(update={"http_allow_hosts": _LOOPBACK})
     worker = Worker(app._registry, settings, locator, options.queues, options.concurrency)
     worker.slots.most_starts = options.max_jobs
     try:
