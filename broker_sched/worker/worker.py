@@ -25,6 +25,7 @@ from broker_sched.settings import Settings
 from broker_sched.tasks.loading import Locator
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker import settle
+from broker_sched.worker.batching import Settler
 from broker_sched.worker.consume import isolation
 from broker_sched.worker.consume.consumer import Intake
 from broker_sched.worker.consume.prefetch import PrefetchPolicy
@@ -33,7 +34,6 @@ from broker_sched.worker.execute.runners import Runners
 from broker_sched.worker.execute.slots import Slots
 from broker_sched.worker.heartbeat import HeartbeatSender
 from broker_sched.worker.notices import NoticeFollower
-from broker_sched.worker.settler import Settler
 
 log = logging.getLogger("broker_sched.worker")
 
