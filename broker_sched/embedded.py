@@ -62,11 +62,11 @@ class _Scheduler:
         """
         while True:
             await worker.until_idle()
-            acks = worker.acks
+            acks = worker.acked_batches
             if self._server is not None:
                 with contextlib.suppress(ConnectionLost):
                     await self._server.until_idle()
-            if await worker.is_idle() and acks == worker.acks:
+            if await worker.is_idle() and acks == worker.acked_batches:
                 return
 
     async def close(self) -> None:

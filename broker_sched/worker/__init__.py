@@ -1,1 +1,1 @@
-"""A consuming process: intake, the life of one job, settling and shutdown."""
+"""The process that runs jobs. `lifecycle.py` is the life of a job, `worker.py` that of a worker."""

@@ -1,7 +1,7 @@
-"""Publishes what follows from deliveries, and acknowledges them once the broker has confirmed.
+"""Publishes a worker's events and messages in batches, and then acknowledges their deliveries.
 
-Whatever was settled in one turn of the loop goes out together, so batches grow with the load and
-an idle worker waits for nothing.
+Whatever was added in one iteration of the event loop goes out together. So batches grow with the
+load, and an idle worker waits for nothing.
 """
 
 import asyncio
@@ -15,60 +15,72 @@ from broker_sched.model import codec
 from broker_sched.protocol.events import Event, pack_events
 from broker_sched.protocol.message import Message, persistent
 from broker_sched.worker.delivery import Delivery
-from broker_sched.worker.settle import Consequences
 
-_BATCH_BYTES = 512 * 1024
-_MOST_FLIGHTS = 100
+_MAX_EVENT_BYTES = 512 * 1024
+_MAX_UNCONFIRMED_BATCHES = 100
 
 
-class Settler:
+class BatchPublisher:
+    """Acknowledges a delivery only after the broker has confirmed all that follows from it."""
+
     def __init__(
-        self, publisher: Publisher, events_exchange: str, worker: str, on_ack: Callable[[], None]
+        self,
+        *,
+        publisher: Publisher,
+        events_exchange: str,
+        worker_name: str,
+        on_ack: Callable[[], None],
     ) -> None:
-        self._on_ack = on_ack
         self._publisher = publisher
-        self._exchange = events_exchange
-        self._worker = worker
-        self._flights = BackgroundTasks()
-        self._is_due = False
+        self._events_exchange = events_exchange
+        self._worker_name = worker_name
+        self._on_ack = on_ack
+        self._unconfirmed = BackgroundTasks()
         self._begin_batch()
 
     @property
     def is_backed_up(self) -> bool:
-        return len(self._flights) > _MOST_FLIGHTS
+        """Whether the broker has fallen far behind with its confirms."""
+        return len(self._unconfirmed) > _MAX_UNCONFIRMED_BATCHES
 
-    def settle(self, delivery: Delivery, consequences: Consequences) -> None:
-        event, messages = consequences
+    def add(self, delivery: Delivery, event: Event | None, messages: list[Message]) -> None:
+        """Publishes the event and the messages soon, and then acknowledges the delivery."""
         self._deliveries.append(delivery)
         self._messages += messages
-        self.report(event)
+        if event is None:
+            self._flush_soon()
+        else:
+            self.add_event(event)
 
-    def report(self, event: Event | None) -> None:
-        if event is not None:
-            encoded = codec.encode(event)
-            self._events.append(encoded)
-            self._size += len(encoded)
-        if self._size >= _BATCH_BYTES:
+    def add_event(self, event: Event) -> None:
+        """Publishes an event soon. That alone acknowledges no delivery."""
+        encoded = codec.encode(event)
+        self._events.append(encoded)
+        self._event_bytes += len(encoded)
+        if self._event_bytes >= _MAX_EVENT_BYTES:
             self.flush()
-        elif not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_soon(self.flush)
+        elif not self._is_flush_scheduled:
+            self._flush_soon()
 
     def flush(self) -> None:
+        """Starts to publish the current batch, with all of its events in one message."""
         if self._events:
-            body = pack_events(self._worker, self._events)
-            self._messages.insert(0, persistent(self._exchange, "", body))
+            body = pack_events(self._worker_name, self._events)
+            self._messages.insert(0, persistent(self._events_exchange, "", body))
         if self._messages:
-            self._flights.start(self._send(self._messages, self._deliveries))
+            self._unconfirmed.start(self._publish_and_ack(self._messages, self._deliveries))
         self._begin_batch()
 
     async def finish(self, seconds: float) -> bool:
-        """Whether all was confirmed in time. The broker delivers the rest again."""
+        """Waits for all confirms, and returns whether they came in time.
+
+        The broker delivers a job again whose batch it did not confirm.
+        """
         self.flush()
         try:
-            await asyncio.wait_for(self._flights.wait(), seconds)
+            await asyncio.wait_for(self._unconfirmed.wait(), seconds)
         except TimeoutError:
-            await self._flights.cancel()
+            await self._unconfirmed.cancel()
             return False
         return True
 
@@ -76,15 +88,21 @@ class Settler:
         self._events: list[bytes] = []
         self._messages: list[Message] = []
         self._deliveries: list[Delivery] = []
-        self._size = 0
-        self._is_due = False
+        self._event_bytes = 0
+        self._is_flush_scheduled = False
 
-    async def _send(self, messages: list[Message], deliveries: list[Delivery]) -> None:
+    def _flush_soon(self) -> None:
+        if not self._is_flush_scheduled:
+            self._is_flush_scheduled = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    async def _publish_and_ack(self, messages: list[Message], deliveries: list[Delivery]) -> None:
         await self._publisher.send(messages)
-        tags: defaultdict[Acks[Delivery], list[int]] = defaultdict(list)
+        # After a lost connection, one batch can hold deliveries of several channels.
+        tags_by_channel: defaultdict[Acks[Delivery], list[int]] = defaultdict(list)
         for delivery in deliveries:
             delivery.is_settled = True
-            tags[delivery.acks].append(delivery.tag)
-        for acks, settled in tags.items():
-            acks.ack(settled)
+            tags_by_channel[delivery.acks].append(delivery.tag)
+        for acks, tags in tags_by_channel.items():
+            acks.ack(tags)
         self._on_ack()

@@ -1,4 +1,4 @@
-"""A job message in this worker's hands, from its arrival to its acknowledgement."""
+"""A job's message while this worker holds it, from its arrival to its acknowledgement."""
 
 import functools
 import time
@@ -21,6 +21,7 @@ from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
 
 CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
+EXPIRED = failure(Reason.EXPIRED, "it did not start before its expires_at")
 
 
 class Runner(Protocol):
@@ -34,22 +35,31 @@ class Runner(Protocol):
 
 
 class Delivery:
-    # Most deliveries keep these defaults, and this is the hot path.
+    """A message, the job that it holds, and how far this attempt at the job has come."""
+
+    # These defaults are on the class, because most deliveries keep them and this is the hot path.
     job: Job | None = None
+    """None if the message is no valid job."""
     task: TaskDefinition | None = None
+    """None if this worker does not know the job's task."""
     runner: Runner
     timeout: float | None = None
+    expires_at: float | None = None
     started_at: float | None = None
+    """When the job got its slot."""
+    has_begun = False
+    """Whether its runner has taken it up, which is a moment after it got its slot."""
+    _is_getting_ready = False
+    """Whether its executor is still preparing, for example by starting a child process."""
     progress: Progress | None = None
-    reported: Progress | None = None
+    reported_progress: Progress | None = None
     updates = 0
     """How many `running` events were sent."""
-    is_settled = False
     is_cancelled = False
     saw_cancel = False
-    has_begun = False
-    _is_getting_ready = False
-    expires_at: float | None = None
+    """Whether the task's code has read `current_job().cancelled` and found it true."""
+    is_settled = False
+    """Whether the broker has confirmed all that follows from this delivery."""
     traceparent: str | None = None
 
     def __init__(
@@ -62,7 +72,8 @@ class Delivery:
     ) -> None:
         self.acks = acks
         self.tag: int = method.delivery_tag
-        self.consumer: str = method.consumer_tag
+        self.consumer_tag: str = method.consumer_tag
+        self.is_redelivered: bool = method.redelivered
         self.queue = queue
         self.properties = properties
         self.body = body
@@ -71,19 +82,20 @@ class Delivery:
         acks.unsettled[self.tag] = self
 
     def read(self, max_size: int) -> InvalidJob | None:
-        """Gives the delivery an id in any case, and returns why its job cannot run, if so."""
+        """Reads the job, and returns what is wrong with it, if anything. It always sets `id`."""
         problem = None
         try:
             job = self.job = read_job(self.body, max_size)
             self.task_name: str | None = job.task
             if job.expires_at is not None:
                 self.expires_at = epoch(job.expires_at)
-            given = job.id or id_from_property(self.properties.message_id)
+            given_id = job.id or id_from_property(self.properties.message_id)
         except InvalidJob as error:
             problem = error
-            given, self.task_name, _ = identify(self.body, self.properties.message_id)
-        self.is_anonymous = given is None
-        self.id = given or new_id()
+            given_id, self.task_name, _ = identify(self.body, self.properties.message_id)
+        self.is_anonymous = given_id is None
+        """Whether the message came with no id, so that this worker made one up."""
+        self.id = given_id or new_id()
         return problem
 
     @property
@@ -94,60 +106,63 @@ class Delivery:
 
     @property
     def waited(self) -> float | None:
-        ready = self.job_headers.ready_ms or (self.properties.headers or {}).get(SUBMITTED)
-        if self.started_at is None or not isinstance(ready, int) or ready <= 0:
+        """Seconds from when the attempt could run to its start, if its headers say when."""
+        ready_ms = self.job_headers.ready_ms or (self.properties.headers or {}).get(SUBMITTED)
+        if self.started_at is None or not isinstance(ready_ms, int) or ready_ms <= 0:
             return None
-        return max(round(self.started_at - ready / 1000, 4), 0)
+        return max(round(self.started_at - ready_ms / 1000, 4), 0)
 
     @property
     def may_show_as_running(self) -> bool:
-        if self.is_anonymous:  # It would get another id after a crash, and leave this row running.
+        """Whether the server may be told now that the job is running."""
+        if self.is_anonymous:  # After a crash it gets another id, and this one would stay running.
             return False
         # A rate limit's period must not begin while a child process is still starting.
-        return not self._holds_a_rate() or (self.has_begun and not self._is_getting_ready)
+        return not self._holds_rate_permit() or (self.has_begun and not self._is_getting_ready)
 
     @property
     def fingerprint(self) -> tuple[object, ...]:
-        """Equal for a message and its redelivery."""
-        asked = self.properties
-        submitted = repr((asked.headers or {}).get(SUBMITTED))
+        """A value that is equal for a message and its redelivery."""
+        properties = self.properties
+        submitted = repr((properties.headers or {}).get(SUBMITTED))
         return (
             self.body,
             self.job_headers,
             submitted,
-            asked.message_id,
-            asked.reply_to,
-            asked.correlation_id,
+            properties.message_id,
+            properties.reply_to,
+            properties.correlation_id,
         )
 
-    def cancelled_or_expired(self) -> Outcome | None:
+    def cancelled_or_expired(self, now: float | None = None) -> Outcome | None:
         """The outcome of a job that must not start after all, or None if it may start."""
         if self.is_cancelled:
             return CANCELLED
-        if self.expires_at is not None and self.expires_at <= time.time():
-            return failure(Reason.EXPIRED, "it did not start before its expires_at")
+        if self.expires_at is not None and self.expires_at <= (time.time() if now is None else now):
+            return EXPIRED
         return None
 
     def execution(self, max_result_size: int) -> Execution:
-        job, task = self.job, self.task
+        """Begins the attempt, and returns what an executor needs to run it."""
+        job = self.job
+        task = self.task
         assert job is not None
         assert task is not None
+        tick_ms = self.job_headers.tick_ms
         current = CurrentJob(
-            *(
-                self.id,
-                job.task,
-                self.queue,
-                self.job_headers.attempt,
-                self.max_retries,
-                job.meta or {},
-            ),
-            moment(self.job_headers.tick_ms / 1000) if self.job_headers.tick_ms else None,
-            self._note,
-            self._ask_if_cancelled,
+            id=self.id,
+            task=job.task,
+            queue=self.queue,
+            attempt=self.job_headers.attempt,
+            max_retries=self.max_retries,
+            meta=job.meta or {},
+            tick=moment(tick_ms / 1000) if tick_ms else None,
+            _report=self._set_progress,
+            _is_cancelled=self._ask_if_cancelled,
         )
         execution = Execution(task, job, current, max_result_size, self.properties.headers)
         self.has_begun = True
-        if self._holds_a_rate():
+        if self._holds_rate_permit():
             execution._on_untimed = functools.partial(setattr, self, "_is_getting_ready")
         return execution
 
@@ -181,14 +196,14 @@ class Delivery:
         event.updates = self.updates
         return event
 
-    def _holds_a_rate(self) -> bool:
-        return bool(
-            self.job_headers.granted and self.task and any(x.rate for x in self.task.limits)
-        )
+    def _holds_rate_permit(self) -> bool:
+        if not self.job_headers.granted or self.task is None:
+            return False
+        return any(limit.rate for limit in self.task.limits)
 
     def _ask_if_cancelled(self) -> bool:
         self.saw_cancel = self.is_cancelled
         return self.saw_cancel
 
-    def _note(self, progress: Progress) -> None:
+    def _set_progress(self, progress: Progress) -> None:
         self.progress = progress

@@ -16,6 +16,7 @@ from broker_sched.worker.execute.slots import Slots
 class HeartbeatSender:
     def __init__(
         self,
+        *,
         publisher: Publisher,
         exchange: str,
         slots: Slots,
@@ -26,7 +27,7 @@ class HeartbeatSender:
         self._publisher = publisher
         self._exchange = exchange
         self._slots = slots
-        self._beat = Heartbeat(
+        self._heartbeat = Heartbeat(
             name=name,
             state="live",
             host=socket.gethostname(),
@@ -41,28 +42,28 @@ class HeartbeatSender:
         )
 
     async def run(self) -> None:
+        """Sends heartbeats until it is cancelled."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self.beat()
+            await self.send()
 
-    def drain(self) -> None:
-        self._beat.state = "draining"
+    def set_draining(self) -> None:
+        self._heartbeat.state = "draining"
 
     async def stop(self) -> None:
-        self._beat.state = "stopped"
-        if (
-            self._beat.sent_at
-            and (session := self._publisher.reconnector.current)
-            and session.is_open
-        ):
-            await self.beat(1)
+        """Sends a last heartbeat, if the servers know this worker and the broker is there."""
+        self._heartbeat.state = "stopped"
+        session = self._publisher.reconnector.current
+        if self._heartbeat.sent_at and session and session.is_open:
+            await self.send(timeout=1)
 
-    async def beat(self, seconds: float = HEARTBEAT_SECONDS) -> None:
+    async def send(self, timeout: float = HEARTBEAT_SECONDS) -> None:
+        """Sends one heartbeat. It gives up after `timeout`, as a late one would be untrue."""
         running = self._slots.running()
-        self._beat.busy, self._beat.sent_at = len(running), time.time()
-        self._beat.running = [delivery.id for delivery in running[:MOST_LISTED]]
-        message = Message(
-            self._exchange, "", codec.encode(self._beat), {"content_type": JSON}, True
-        )
-        with contextlib.suppress(TimeoutError):  # A late one would say what is no longer true.
-            await asyncio.wait_for(self._publisher.send([message]), seconds)
+        self._heartbeat.busy = len(running)
+        self._heartbeat.running = [delivery.id for delivery in running[:MOST_LISTED]]
+        self._heartbeat.sent_at = time.time()
+        body = codec.encode(self._heartbeat)
+        message = Message(self._exchange, "", body, {"content_type": JSON}, best_effort=True)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._publisher.send([message]), timeout)

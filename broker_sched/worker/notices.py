@@ -1,4 +1,4 @@
-"""Follows the stream of notices."""
+"""Follows the stream of notices, and remembers what is cancelled, paused or has run alone."""
 
 import asyncio
 import hashlib
@@ -27,77 +27,96 @@ from broker_sched.protocol.notices import (
 from broker_sched.worker.delivery import Delivery
 
 _PREFETCH = 500
-_read = msgspec.json.Decoder(Notices).decode
+_ROTATE_SECONDS = 24 * KEPT_SECONDS
+_decode = msgspec.json.Decoder(Notices).decode
 
 
 class NoticeFollower:
+    """What this worker knows from the notices. It calls `on_change` when that has grown."""
+
     def __init__(self, stream: str, publisher: Publisher, on_change: Callable[[], None]) -> None:
-        self._publisher = publisher
-        self.paused: set[str] = set()
+        self.paused_queues: set[str] = set()
         self._stream = stream
+        self._publisher = publisher
         self._on_change = on_change
         self._queue_versions: dict[str, int] = {}
-        # Two generations, so that old notices are forgotten with no timer for each.
-        self._known: dict[tuple[str, str], int] = {}
+        # The highest version of each notice, by kind and name. Now and then the recent ones
+        # replace the older ones, so that notices are forgotten without a timer for each.
+        self._recent: dict[tuple[str, str], int] = {}
         self._older: dict[tuple[str, str], int] = {}
-        self._turned_at = time.monotonic()
+        self._rotated_at = time.monotonic()
 
     def has_cancelled(self, delivery: Delivery) -> bool:
-        if not self._known and not self._older:
+        """Whether a notice cancels this generation of the job, or of its run."""
+        if not self._recent and not self._older:
             return False
         return any(
-            known.get(name, 0) >= delivery.job_headers.generation
-            for known in (self._known, self._older)
-            for name in ((JOB, delivery.id), (RUN, delivery.job_headers.run))
+            versions.get(key, 0) >= delivery.job_headers.generation
+            for versions in (self._recent, self._older)
+            for key in ((JOB, delivery.id), (RUN, delivery.job_headers.run))
         )
 
-    async def tell_runs_alone(self, delivery: Delivery) -> None:
-        await self._append(Notice(ALONE, _digest(delivery)))
+    async def announce_runs_alone(self, delivery: Delivery) -> None:
+        """Tells all workers that this job is about to run alone."""
+        await self._publish(Notice(ALONE, _digest(delivery)))
 
     def ran_alone(self, redelivery: Delivery) -> bool:
-        name = ALONE, _digest(redelivery)
-        return name in self._known or name in self._older
+        """Whether a worker announced that it would run this very message alone."""
+        key = (ALONE, _digest(redelivery))
+        return key in self._recent or key in self._older
 
     async def follow(self, channel: Channel) -> None:
-        """Returns once it has read all that was there. A stream's count lags, hence a marker."""
-        marker, seen = Notice(MARKER, secrets.token_hex(8)), asyncio.Event()
-        self.paused.clear()
+        """Subscribes to the stream, and returns once it has read all that was there.
+
+        A stream's message count lags, so it publishes a marker and reads up to that.
+        """
+        marker = Notice(MARKER, secrets.token_hex(8))
+        caught_up = asyncio.Event()
+        self.paused_queues.clear()
         self._queue_versions.clear()
 
         def on_message(_: object, method: Any, __: object, body: bytes) -> None:
-            # At once: one that stayed unacknowledged would run into the consumer timeout.
+            # Acknowledge at once, or the message would run into the broker's consumer timeout.
             channel.pika.basic_ack(method.delivery_tag)
             try:
-                notices = _read(body).notices
+                notices = _decode(body).notices
             except (ValueError, RecursionError):
                 return
             if marker in notices:
-                seen.set()
-            elif sum(map(self._apply, notices)) and seen.is_set():
+                caught_up.set()
+                return
+            applied = [self._apply(notice) for notice in notices]
+            if any(applied) and caught_up.is_set():
                 self._on_change()
 
-        async def mark() -> None:
-            await self._append(marker)
-            await seen.wait()
+        async def catch_up() -> None:
+            await self._publish(marker)
+            await caught_up.wait()
 
         await channel.consume(self._stream, on_message, _PREFETCH, {"x-stream-offset": "first"})
-        await first_of(mark(), channel.until_lost())
+        await first_of(catch_up(), channel.until_lost())
         self._on_change()
 
-    async def _append(self, notice: Notice) -> None:
+    async def _publish(self, notice: Notice) -> None:
         await self._publisher.send([persistent(self._stream, "", codec.encode(Notices([notice])))])
 
     def _apply(self, notice: Notice) -> bool:
+        """Remembers a notice. Returns False if it is outdated or of no concern to a worker."""
         if notice.kind == QUEUE and notice.version > self._queue_versions.get(notice.name, 0):
             self._queue_versions[notice.name] = notice.version
-            (self.paused.add if notice.is_on else self.paused.discard)(notice.name)
+            if notice.is_on:
+                self.paused_queues.add(notice.name)
+            else:
+                self.paused_queues.discard(notice.name)
             return True
         if notice.kind not in (JOB, RUN, ALONE) or not notice.name:
             return False
-        if time.monotonic() > self._turned_at + 24 * KEPT_SECONDS:
-            self._older, self._known, self._turned_at = self._known, {}, time.monotonic()
-        name = notice.kind, notice.name
-        self._known[name] = max(notice.version, self._known.get(name, 0))
+        if time.monotonic() > self._rotated_at + _ROTATE_SECONDS:
+            self._older = self._recent
+            self._recent = {}
+            self._rotated_at = time.monotonic()
+        key = (notice.kind, notice.name)
+        self._recent[key] = max(notice.version, self._recent.get(key, 0))
         return True
 
 

@@ -13,8 +13,8 @@ Check = Callable[[], str | None]
 
 
 @contextlib.contextmanager
-def answering(address: tuple[str, int], live: Check, ready: Check) -> Iterator[str]:
-    """Yields the URL."""
+def serving(address: tuple[str, int], *, live: Check, ready: Check) -> Iterator[str]:
+    """Serves the probes on a thread, and yields their base URL."""
     checks = {"/healthz": live, "/readyz": ready}
 
     class Handler(BaseHTTPRequestHandler):
@@ -23,7 +23,8 @@ def answering(address: tuple[str, int], live: Check, ready: Check) -> Iterator[s
         def do_GET(self) -> None:
             if (check := checks.get(self.path.partition("?")[0])) is None:
                 return self.send_error(404)
-            body = json.dumps({"status": (problem := check()) or "ok"}).encode()
+            problem = check()
+            body = json.dumps({"status": problem or "ok"}).encode()
             self.send_response(503 if problem else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))

@@ -17,17 +17,26 @@ log = logging.getLogger("broker_sched.supervisor")
 CANNOT_WORK = 78
 """A worker's exit code for a fault that it has explained."""
 RECYCLED = 75
-"""That of one which has reached its limit of jobs or memory."""
+"""A worker's exit code when it has reached its limit of jobs or memory."""
 HURRY = signal.SIGQUIT
 """Ends a draining worker's grace period."""
+READY = b"1"
+NOT_READY = b"0"
+"""A worker sends its supervisor one of these status bytes several times a second."""
 
-_PAUSES = (0.1, 10.0)
-_SETTLED_AFTER = 10.0
-_STUCK_AFTER = 120
-_CLEAN_UP = 60
+_FIRST_RESTART_DELAY = 0.1
+_LONGEST_RESTART_DELAY = 10.0
+_STABLE_AFTER_SECONDS = 10.0
+"""A process that lived this long is restarted with the first delay again."""
+_STUCK_AFTER_SECONDS = 120
+"""A process that sent no status for this long fails the liveness probe."""
+_CLEAN_UP_SECONDS = 60
+"""How long after its grace period a process is killed."""
 
 
 class WorkerOptions(msgspec.Struct):
+    """What a supervisor passes to each of its worker processes."""
+
     app: str
     queues: list[str]
     concurrency: int
@@ -37,30 +46,33 @@ class WorkerOptions(msgspec.Struct):
     max_megabytes: int | None = None
 
 
-class _Seat:
-    """The place of one worker process, through its restarts."""
+class _SupervisedWorker:
+    """One worker process, and each process that replaces it."""
 
     def __init__(self, options: WorkerOptions) -> None:
         self.restarts = 0
         self._options = options
-        self._pause = _PAUSES[0]
+        self._restart_delay = _FIRST_RESTART_DELAY
         self._restart_at: float | None = None
-        # Each process of this seat writes a byte now and then: 1 if it is ready, else 0.
-        self._pulses, self._pulse_to = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._pulses.setblocking(False)
+        self._status_reader, self._status_writer = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._status_reader.setblocking(False)
         self._spawn()
 
     def close(self) -> None:
-        self._pulses.close()
-        self._pulse_to.close()
+        self._status_reader.close()
+        self._status_writer.close()
 
-    def listen(self) -> None:
+    def read_status(self) -> None:
+        """Reads all status bytes that have come. The last one counts."""
         with contextlib.suppress(BlockingIOError):
             while True:
-                self.is_ready, self.heard_at = self._pulses.recv(1) == b"1", time.monotonic()
-        self.is_ready &= self.process.poll() is None
+                self.is_ready = self._status_reader.recv(1) == READY
+                self.heard_at = time.monotonic()
+        if self.process.poll() is not None:
+            self.is_ready = False
 
-    def check(self) -> None:
+    def restart_if_exited(self) -> None:
+        """Replaces a recycled process at once, and a dead one after a delay that doubles."""
         now = time.monotonic()
         if (code := self.process.poll()) is None:
             return
@@ -70,14 +82,16 @@ class _Seat:
             self._spawn()
         elif self._restart_at is None:
             processes.kill_group(self.process)
-            if now - self._started_at > _SETTLED_AFTER:
-                self._pause = _PAUSES[0]
+            if now - self._started_at > _STABLE_AFTER_SECONDS:
+                self._restart_delay = _FIRST_RESTART_DELAY
             log.error(
                 "worker process %d %s; starting another in %g s",
-                *(self.process.pid, processes.describe_exit(code), self._pause),
+                self.process.pid,
+                processes.describe_exit(code),
+                self._restart_delay,
             )
-            self._restart_at = now + self._pause
-            self._pause = min(self._pause * 2, _PAUSES[1])
+            self._restart_at = now + self._restart_delay
+            self._restart_delay = min(self._restart_delay * 2, _LONGEST_RESTART_DELAY)
         elif now >= self._restart_at:
             self.restarts += 1
             self._restart_at = None
@@ -86,54 +100,62 @@ class _Seat:
     def _spawn(self) -> None:
         self._started_at = self.heard_at = time.monotonic()
         self.is_ready = False
-        options, pulse_to = msgspec.json.encode(self._options).decode(), self._pulse_to.fileno()
+        options_json = msgspec.json.encode(self._options).decode()
+        status_fd = self._status_writer.fileno()
         self.process: subprocess.Popen[bytes] = processes.spawn(
-            "broker_sched.worker.process", options, str(pulse_to), pass_fds=[pulse_to]
+            "broker_sched.worker.process", options_json, str(status_fd), pass_fds=[status_fd]
         )
 
 
 class Supervisor:
+    """Starts `count` worker processes. Call `check` often, and `drain` in the end."""
+
     def __init__(self, options: WorkerOptions, count: int) -> None:
-        self._seats = [_Seat(options) for _ in range(count)]
+        self._workers = [_SupervisedWorker(options) for _ in range(count)]
         self._is_stopping = False
         self.grace = options.grace
 
     def why_not_live(self) -> str | None:
-        """A lost broker is no reason: a restart would not bring it back."""
-        is_stuck = any(seat.heard_at < time.monotonic() - _STUCK_AFTER for seat in self._seats)
+        """The liveness probe. A lost broker does not fail it, as a restart would not help."""
+        stuck_before = time.monotonic() - _STUCK_AFTER_SECONDS
+        is_stuck = any(worker.heard_at < stuck_before for worker in self._workers)
         return "stuck" if is_stuck and not self._is_stopping else None
 
     def why_not_ready(self) -> str | None:
+        """The readiness probe. One process that consumes is enough."""
         if self._is_stopping:
             return "draining"
-        return None if any(seat.is_ready for seat in self._seats) else "not consuming"
+        return None if any(worker.is_ready for worker in self._workers) else "not consuming"
 
     def close(self) -> None:
-        for seat in self._seats:
-            seat.close()
+        for worker in self._workers:
+            worker.close()
 
     def check(self) -> bool:
-        """Restarts what has died. False if a worker could not work from the very start."""
-        if any(s.process.poll() == CANNOT_WORK and not s.restarts for s in self._seats):
-            return False
-        for seat in self._seats:
-            seat.listen()
-            seat.check()
+        """Restarts what has died. Returns False if a worker could not work from the very start."""
+        for worker in self._workers:
+            if worker.process.poll() == CANNOT_WORK and not worker.restarts:
+                return False
+        for worker in self._workers:
+            worker.read_status()
+            worker.restart_if_exited()
         return True
 
     def stop(self, number: signal.Signals) -> None:
+        """Sends a signal to every worker process."""
         self._is_stopping = True
-        for seat in self._seats:
-            seat.process.send_signal(number)
+        for worker in self._workers:
+            worker.process.send_signal(number)
 
     def kill(self) -> None:
-        for process in [seat.process for seat in self._seats if seat.process.poll() is None]:
+        alive = [worker.process for worker in self._workers if worker.process.poll() is None]
+        for process in alive:
             log.error("killing worker process %d; its jobs will run again", process.pid)
             processes.kill_group(process)
             process.wait()
 
     def have_stopped(self) -> bool:
-        return all(seat.process.poll() is not None for seat in self._seats)
+        return all(worker.process.poll() is not None for worker in self._workers)
 
 
 class StopSignals:
@@ -142,35 +164,42 @@ class StopSignals:
     def __init__(self) -> None:
         self.count = 0
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._on_signal)
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # The program runs under nohup.
+            signal.signal(number, self._on_signal)
 
     def _on_signal(self, *_: object) -> None:
         self.count += 1
 
 
 def drain(supervisor: Supervisor, signals: StopSignals) -> None:
+    """Asks the workers to drain, waits for them, and kills those that take too long."""
     supervisor.stop(signal.SIGTERM)
-    hurried, give_up_at = False, time.monotonic() + supervisor.grace + _CLEAN_UP
+    hurried = False
+    kill_at = time.monotonic() + supervisor.grace + _CLEAN_UP_SECONDS
     while not supervisor.have_stopped():
         if signals.count > 1 and not hurried:
-            hurried, give_up_at = True, min(give_up_at, time.monotonic() + _CLEAN_UP)
+            hurried = True
+            kill_at = min(kill_at, time.monotonic() + _CLEAN_UP_SECONDS)
             supervisor.stop(HURRY)
-        if signals.count > 2 or time.monotonic() > give_up_at:  # A job may hold the GIL.
+        # A worker cannot act on a signal while one of its jobs holds the GIL.
+        if signals.count > 2 or time.monotonic() > kill_at:
             supervisor.kill()
         time.sleep(0.02)
     supervisor.close()
 
 
 def supervise(options: WorkerOptions, count: int, probed_at: tuple[str, int] | None) -> bool:
-    """Runs until a signal. Returns whether the workers could work."""
+    """Keeps workers running until a signal comes. Returns whether they could work."""
     signals = StopSignals()
     supervisor = Supervisor(options, count)
     with contextlib.ExitStack() as stack:
         try:
             if probed_at is not None:
-                checks = supervisor.why_not_live, supervisor.why_not_ready
-                url = stack.enter_context(probes.answering(probed_at, *checks))
+                serving = probes.serving(
+                    probed_at, live=supervisor.why_not_live, ready=supervisor.why_not_ready
+                )
+                url = stack.enter_context(serving)
                 log.info("the probes are at %s", url)
             while (can_work := supervisor.check()) and not signals.count:
                 time.sleep(0.1)
