@@ -13,11 +13,11 @@ _DEV_GRACE = 5
 @click.option("--serve", is_flag=True, help="Keep a pretend shop busy behind the dashboard.")
 def demo(serve: bool) -> None:
     """Watch a few real jobs run on a private RabbitMQ."""
-    from broker_sched.local import demo, showcase
+    from broker_sched.demo import showcase, tour
 
     if serve:
         showcase.run()
-    elif not demo.run():
+    elif not tour.run():
         sys.exit(1)
 
 
@@ -31,7 +31,7 @@ def dev(app: str | None, queues: list[str], concurrency: int) -> None:
     With no APP, the worker runs only HTTP jobs. The data stays in .broker-sched.
     Commands and scripts in this folder find it with no setting.
     """
-    from broker_sched.local.dev import run
+    from broker_sched.cli.dev import run
     from broker_sched.tasks.loading import BARE_APP
     from broker_sched.worker.process.supervisor import WorkerOptions
 

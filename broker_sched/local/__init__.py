@@ -1,1 +1,1 @@
-"""A real RabbitMQ on this machine, and the commands that use it."""
+"""A real RabbitMQ on this machine, and throwaway namespaces in it."""

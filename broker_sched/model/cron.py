@@ -74,7 +74,9 @@ def read_cron(expression: str) -> str:
     except CroniterBadDateError:
         raise ValueError(f"the cron expression {text!r} never fires") from None
     except CroniterError:
-        raise ValueError(f"the cron expression {text!r} has {_describe_bad_field(fields)}") from None
+        raise ValueError(
+            f"the cron expression {text!r} has {_describe_bad_field(fields)}"
+        ) from None
     return " ".join(fields)
 
 
@@ -108,7 +110,9 @@ def next_fire(expression: str, zone_name: str, after: int) -> int:
     now = datetime.fromtimestamp(after, zone).replace(tzinfo=None, fold=0)
     first, second = _instants(now, zone)
     if is_fixed and first < second == after:  # This hour's times fired in its first pass.
-        now = datetime.fromtimestamp(_offset_change(zone, first, second) - 1, zone).replace(tzinfo=None)
+        now = datetime.fromtimestamp(_offset_change(zone, first, second) - 1, zone).replace(
+            tzinfo=None
+        )
     found = _next_instant(cron, zone, now, after, is_fixed=is_fixed)
     if not is_fixed and after == first < second:  # The clocks are about to go back.
         change = _offset_change(zone, first, second)

@@ -67,7 +67,11 @@ class Server:
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
         self._relay = Relay(self._database, self._publisher)
         self._transactions = Transactions(
-            self._database, settings, self._observers, lease_for=self._relay.lease_for, on_commit=self._after_commit
+            self._database,
+            settings,
+            self._observers,
+            lease_for=self._relay.lease_for,
+            on_commit=self._after_commit,
         )
         self._relaying = BackgroundTasks()
         self._clock = Clock()

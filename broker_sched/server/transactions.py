@@ -1,6 +1,5 @@
 """Runs the engine's decisions in transactions, and acts on each one once it is committed."""
 
-from broker_sched.protocol.message import Message
 import asyncio
 import contextlib
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import read_job
 from broker_sched.model.status import RunStatus
 from broker_sched.protocol.events import Event
+from broker_sched.protocol.message import Message
 from broker_sched.protocol.requests import GetRun
 from broker_sched.settings import LARGEST_SIZE, Settings
 from broker_sched.store.database import Database

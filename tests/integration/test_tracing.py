@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from broker_sched.local.demo import NINE_JOBS
+from broker_sched.demo.tour import NINE_JOBS
 from tests.support.httpd import Httpd
 from tests.support.jaeger import Jaeger
 from tests.support.lab import Lab, until

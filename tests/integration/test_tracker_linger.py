@@ -15,7 +15,12 @@ class Watched:
     """A consumer of the tracker's queue, and the batches that it hands on."""
 
     def __init__(self, lab, channel):
-        self.consumer = BatchConsumer(channel, lab.names.tracker, is_quorum=lab.settings["queue_type"] == "quorum", lingering_exchange=lab.names.jobs)
+        self.consumer = BatchConsumer(
+            channel,
+            lab.names.tracker,
+            is_quorum=lab.settings["queue_type"] == "quorum",
+            lingering_exchange=lab.names.jobs,
+        )
         self.batches = asyncio.Queue()
         self._lab = lab
         self._channel = channel

@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.times import read_duration, iso_time
+from broker_sched.model.times import iso_time, read_duration
 from broker_sched.web.bridge import call
 from broker_sched.web.dashboard.formatting import counted, url
 from broker_sched.web.dashboard.forms import entered_filter, job_filter, read_form

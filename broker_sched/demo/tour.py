@@ -12,7 +12,7 @@ from rich.text import Text
 
 from broker_sched.app import App
 from broker_sched.client.handles import JobHandle
-from broker_sched.local import demo_environment
+from broker_sched.demo import environment
 from broker_sched.logs import STATE_COLOURS
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.priority import Priority
@@ -45,7 +45,7 @@ NINE_JOBS = {
 def run() -> bool:
     """Runs the demo, and returns whether every job behaved as expected."""
     console = Console(highlight=False)
-    with demo_environment.throwaway_app(console, [DEFAULT_QUEUE]) as app:
+    with environment.throwaway_app(console, [DEFAULT_QUEUE]) as app:
         statuses = _run_jobs(app, console)
         findings = _findings(statuses) | _run_workflow(app, console)
     return _summarise(findings, console)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from rich.console import Console
 
 from broker_sched.app import App
-from broker_sched.local import demo_environment
+from broker_sched.demo import environment
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority
@@ -25,7 +25,7 @@ _REGIONS = ["north", "east", "south", "west", "islands"]
 def run() -> None:
     """Runs the shop until it is interrupted."""
     console = Console(highlight=False)
-    with demo_environment.throwaway_app(console, [DEFAULT_QUEUE, "mail"]) as app:
+    with environment.throwaway_app(console, [DEFAULT_QUEUE, "mail"]) as app:
         take_order = _register_shop(app)
         _register_reports(app)
         with server_in_thread(app) as server, app.running(concurrency=12, grace=0):
