@@ -59,7 +59,7 @@ class Caller:
         # The job's timeout covers the whole call.
         self._client = httpx.AsyncClient(cookies=no_cookies, limits=limits, timeout=None)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._client.aclose()
 
     async def call(
@@ -100,7 +100,7 @@ class Caller:
 
     async def _exchange(self, request: httpx.Request, secrets: list[str]) -> dict[str, Any]:
         with client_span(request, _port_of(request.url)) as record_status:
-            response = await self._client.send(request, stream=True)
+            response = await self._send(request)
             record_status(response.status_code)
             # A secret that is echoed across the cut must still be found whole.
             read = await _read(response, LARGEST_BODY + max(map(len, secrets), default=0))
@@ -108,6 +108,26 @@ class Caller:
         _raise_unless_done(response, text)
         is_cut = len(read) > LARGEST_BODY
         return {"status": response.status_code, "body": text[:LARGEST_BODY], "truncated": is_cut}
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        """Sends the request, and closes its connection if it is cancelled before it is sent.
+
+        httpcore does that only once it has begun to write.
+        """
+        unused = []
+
+        async def follow(event: str, details: dict[str, Any]) -> None:
+            if event == "connection.connect_tcp.complete":
+                unused.append(details["return_value"])
+            elif event == "http11.send_request_headers.started":
+                unused.clear()
+
+        request.extensions["trace"] = follow
+        try:
+            return await self._client.send(request, stream=True)
+        finally:
+            for stream in unused:
+                await stream.aclose()
 
     def _checked(self, text: str) -> httpx.URL:
         try:

@@ -62,4 +62,4 @@ class HttpExecutor:
 
     async def stop(self) -> None:
         if self._caller is not None:
-            await self._caller.close()
+            await self._caller.aclose()
