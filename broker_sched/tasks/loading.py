@@ -1,24 +1,19 @@
 """Finding an app by its `module:attribute`, in a command or in a child process."""
 
-import contextlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from broker_sched.model.errors import BrokerSchedError, ConfigError, nearest
+from broker_sched.model.errors import ConfigError, nearest
 from broker_sched.protocol.requests import SyncSchedules
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import MAIN_IN_CHILD
-
-if TYPE_CHECKING:
-    from broker_sched.tasks.registry import Registry
+from broker_sched.tasks.registry import Registry, importing
 
 BARE_APP = "broker_sched.bare:app"
 
@@ -29,7 +24,7 @@ class BaseApp:
     """An `App`, as the layers below it see one."""
 
     name: str | None
-    _registry: "Registry"
+    _registry: Registry
 
     @property
     def _settings(self) -> Settings:
@@ -46,7 +41,7 @@ class Locator(msgspec.Struct):
 
 
 def parse(spec: str) -> Locator:
-    """Also takes what a shell completes: `pkg/tasks.py:app`, and `tasks` for `tasks:app`."""
+    """Reads `module:attribute`. It also takes `pkg/tasks.py:app`, and `tasks` for `tasks:app`."""
     module, _, attribute = (part.strip() for part in spec.partition(":"))
     module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not all(module.split(".")):
@@ -75,7 +70,10 @@ def load(locator: Locator) -> BaseApp:
 
 
 def declared(app: BaseApp) -> SyncSchedules:
-    """An app with no name goes by its module, or two would remove each other's schedules."""
+    """The request that brings the store's schedules in line with the app's.
+
+    An app with no name goes by its module, or two apps would remove each other's schedules.
+    """
     locator = None if app.name else locate(app)
     name = app.name or (locator.module if locator else "app")
     return SyncSchedules(name, list(app._registry.schedules.values()))
@@ -87,7 +85,7 @@ def is_loading() -> bool:
 
 
 def locate(app: BaseApp) -> Locator | None:
-    """None if no module holds the app, as in a notebook or inside a function."""
+    """Finds the module that holds the app. None if there is none, as in a notebook."""
     functions = (task.function for task in app._registry.tasks.values())
     homes = [function.__module__ for function in functions if function]
     # If the script defines tasks, only running it again registers them.
@@ -103,24 +101,8 @@ def locate(app: BaseApp) -> Locator | None:
     return None
 
 
-@contextlib.contextmanager
-def importing(module: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokerSchedError:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            raise ConfigError(
-                f"there is no module {module!r} in {Path.cwd()} or on the path"
-            ) from None
-        raise ConfigError(
-            f"module {module!r} does not import: {type(error).__name__}: {error}"
-        ) from error
-
-
 def _import(locator: Locator) -> ModuleType:
-    """A script gets another name than `__main__`, so that its guarded part stays out."""
+    """Imports the module. A script is not named `__main__`, so its main block does not run."""
     if locator.script is None:
         return importlib.import_module(locator.module)
     module = ModuleType(MAIN_IN_CHILD)

@@ -1,17 +1,18 @@
 """What a worker needs from an app: its tasks, its hooks and its plugins."""
 
+import contextlib
 import importlib
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from broker_sched.model.errors import ConfigError
+from broker_sched.model.errors import BrokerSchedError, ConfigError
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.limits import Limit, permits_of
 from broker_sched.model.schedule import Schedule
 from broker_sched.tasks.definition import TaskDefinition
-from broker_sched.tasks.loading import importing
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Registry:
             task.signature  # noqa: B018
 
     def run_start_hooks(self, run: RunCoroutine) -> None:
-        """Plain hooks run on this thread; `run` takes the others to the loop of the tasks."""
+        """Calls plain hooks on this thread, and gives `async def` hooks to `run`."""
         for hook in self.start_hooks:
             try:
                 _call(hook, run)
@@ -75,6 +76,23 @@ class Registry:
                 _call(hook, run)
             except Exception:
                 log.exception("the worker stop hook %s failed", _name(hook))
+
+
+@contextlib.contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Turns whatever the import of a user's module raises into a `ConfigError`."""
+    try:
+        yield
+    except BrokerSchedError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"there is no module {module!r} in {Path.cwd()} or on the path"
+            ) from None
+        raise ConfigError(
+            f"module {module!r} does not import: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _call(hook: Hook, run: RunCoroutine) -> None:
