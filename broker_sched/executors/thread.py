@@ -13,10 +13,10 @@ from broker_sched.tasks.execution import run_plain
 
 
 class ThreadExecutor:
-    """Daemon threads: the standard pool's would keep a drained worker from exiting."""
+    """Runs jobs on daemon threads. The standard pool would keep a drained worker from exiting."""
 
     async def start(self, worker: WorkerInfo) -> None:
-        self._most = worker.concurrency
+        self._max_threads = worker.concurrency
         self._threads = 0
         self._lock = threading.Lock()
         self._idle = threading.Semaphore(0)
@@ -33,9 +33,9 @@ class ThreadExecutor:
             self._inbox.put(None)
 
     def hand_over(self, work: Callable[[], object]) -> None:
-        """The fast path: a worker keeps a thread for job after job, with no loop in between."""
+        """Runs `work` on a free thread. A worker uses this to run job after job on one thread."""
         self._inbox.put(work)
-        if self._threads < self._most and not self._idle.acquire(blocking=False):
+        if self._threads < self._max_threads and not self._idle.acquire(blocking=False):
             with self._lock:
                 self._threads += 1
                 name = f"broker-sched-job-{self._threads}"
@@ -49,5 +49,5 @@ class ThreadExecutor:
         while work := self._inbox.get():
             work()
             del work  # It holds the job's arguments.
-            if self._threads < self._most:
+            if self._threads < self._max_threads:
                 self._idle.release()

@@ -56,7 +56,8 @@ class Limit:
         for permit in permits_of(self, None):
             if type(permit.count) is not int or not 1 <= permit.count <= MOST_PERMITS:
                 raise ConfigError(
-                    f"limit {self.name!r} must allow 1 to {MOST_PERMITS:,} jobs, not {permit.count!r}"
+                    f"limit {self.name!r} must allow 1 to {MOST_PERMITS:,} jobs, "
+                    f"not {permit.count!r}"
                 )
 
 

@@ -26,11 +26,14 @@ class CurrentJob(msgspec.Struct):
 
     @property
     def cancelled(self) -> bool:
-        """For a thread, which nothing can stop. Once it sees true, the job ends as cancelled."""
+        """Whether the job was cancelled. A task on a thread must ask, since nothing can stop it.
+
+        Once the task has seen true, its job ends as cancelled.
+        """
         return self._is_cancelled()
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        """Shows in the job's status. Call it as often as you like: the latest call counts."""
+        """Sets the progress in the job's status. Call it at any rate: the latest call counts."""
         numbers = float(done), None if total is None else float(total)
         if not all(number is None or abs(number) < 1e300 for number in numbers):
             raise ValueError(f"progress needs finite numbers, not {done} of {total}")

@@ -53,7 +53,7 @@ class TaskDefinition:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        """Read late, since a hint may name a class that is defined further down."""
+        """Read at the first use, since a hint may name a class that is defined further down."""
         return Signature(self.name, self.function) if self.function else untyped(self.name)
 
     def executor_for(self, timeout: float | None) -> str:
@@ -61,15 +61,15 @@ class TaskDefinition:
         return PROCESS if timeout and self.executor == THREAD else str(self.executor)
 
     def permits_for(self, job: Job) -> list[Permit]:
-        """The slots that each attempt at this job must hold."""
+        """The permits that each attempt at this job must hold."""
         found = (
-            need
+            permit
             for limit in self.limits
-            for need in permits_of(
+            for permit in permits_of(
                 limit, limit.per and self.signature.value_of(limit.per, job.args, job.kwargs)
             )
         )
-        return list({need.key: need for need in found}.values())
+        return list({permit.key: permit for permit in found}.values())
 
     def _check_limit(self, limit: Limit) -> None:
         if not isinstance(limit, Limit):

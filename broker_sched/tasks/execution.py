@@ -195,7 +195,7 @@ def _wrap(stack: contextlib.ExitStack, execution: Execution) -> None:
 
 
 def _returned(execution: Execution, value: Any) -> Outcome:
-    if type(value) is Outcome:  # From a child process, which has been through all this.
+    if type(value) is Outcome:  # A child process has checked and encoded its result already.
         return value
     try:
         result = execution._task.signature.result.dump(value)
@@ -213,15 +213,15 @@ def _raised(execution: Execution, error: BaseException) -> Outcome:
     if error is execution._refusal:  # Not one that the task got from a submit of its own.
         return failure(Reason.INVALID_ARGUMENTS, str(error))
     _hide_our_frames(error)
-    hopeless = False
+    is_final = False
     # Whatever an exception's class overrides, its job needs an outcome and its slot must free.
     with contextlib.suppress(Exception):
         if isinstance(error, RetryLater):
             after = RetryLater(error.after).after
             return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=after)
-        hopeless = isinstance(error, (GiveUp, execution._task.retry.give_up_on))
+        is_final = isinstance(error, (GiveUp, execution._task.retry.give_up_on))
     return Outcome(
-        reason=Reason.NOT_RETRYABLE if hopeless else Reason.EXCEPTION, error=describe(error)
+        reason=Reason.NOT_RETRYABLE if is_final else Reason.EXCEPTION, error=describe(error)
     )
 
 

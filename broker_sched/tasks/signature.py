@@ -91,11 +91,11 @@ class Signature:
             )
         except TypeError as error:
             raise self._refusal(str(error)) from None
-        takers: dict[int, str] = {}
+        names: dict[int, str] = {}
         for name, taken in bound.arguments.items():
             indexes = taken.values() if isinstance(taken, dict) else taken
-            takers |= dict.fromkeys([indexes] if isinstance(indexes, int) else indexes, name)
-        return [takers[index] for index in range(len(takers))]
+            names |= dict.fromkeys([indexes] if isinstance(indexes, int) else indexes, name)
+        return [names[index] for index in range(len(names))]
 
     def _adapter(self, name: str, hints: dict[str, Any]) -> ValueAdapter:
         if hints.get(name, Any) in (Any, typing.NoReturn, typing.Never):
@@ -118,5 +118,5 @@ def _anything(*args: Any, **kwargs: Any) -> Any: ...
 
 
 def untyped(task: str) -> Signature:
-    """For a task whose function is not here."""
+    """A signature that takes anything, for a task whose function is not in this process."""
     return Signature(task, _anything)

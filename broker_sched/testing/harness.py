@@ -25,8 +25,10 @@ _A_DAY = 86_400
 
 
 class ExecutorHarness:
-    def __init__(self, app: App, patience: float) -> None:
-        self.patience = patience
+    """Starts, cancels and times out jobs. It waits up to `timeout` seconds for each step."""
+
+    def __init__(self, app: App, timeout: float) -> None:
+        self.timeout = timeout
         self._app = app
         self._attempts = Attempts(app)
         self._thread = LoopThread("broker-sched-executors")
@@ -64,23 +66,23 @@ class ExecutorHarness:
         self._thread.loop.call_soon_threadsafe(deadline.reschedule, 0)
 
     def ended(self, job: Future[T], complaint: str = "run did not end") -> T:
-        assert wait([job], self.patience).done, f"{complaint} within {self.patience:g} s"
+        assert wait([job], self.timeout).done, f"{complaint} within {self.timeout:g} s"
         return job.result()
 
     def clear(self) -> None:
         """Frees the slots for the next test."""
         for job in self._running:
             self.cancel(job)
-        wait(self._running, self.patience)
+        wait(self._running, self.timeout)
         self._running.clear()
 
     def stop(self) -> list[asyncio.Task[Any]]:
-        """Returns the tasks that the executor left on the loop. A later job starts a new one."""
+        """Stops the executor, and returns the tasks that it left on the loop."""
 
         async def stop(executor: Executor) -> list[asyncio.Task[Any]]:
             await executor.stop()
             if others := asyncio.all_tasks() - {asyncio.current_task()}:
-                await asyncio.wait(others, timeout=self.patience / 2)
+                await asyncio.wait(others, timeout=self.timeout / 2)
             return [task for task in others if not task.done()]
 
         executor, self._executor = self._executor, None
@@ -99,19 +101,19 @@ class ExecutorHarness:
 class Gate(contextlib.ExitStack):
     """A connection shows that a job's work has begun, and its end that the work has stopped."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout: float) -> None:
         super().__init__()
-        self._patience = patience
+        self._timeout = timeout
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self._listener.settimeout(0.05)
         self.port: int = self._listener.getsockname()[1]
 
     def await_caller(self, job: Future[Outcome]) -> None:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while not job.done() and time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 self._caller = self.enter_context(self._listener.accept()[0])
-                self._caller.settimeout(self._patience)
+                self._caller.settimeout(self._timeout)
                 return
         ending = f"it ended with {job.result()}" if job.done() else "do jobs run side by side?"
         raise AssertionError(f"the waiting job did not connect to its port: {ending}")

@@ -135,5 +135,6 @@ def test_the_suite_can_fail(test, complaint):
             gate.await_caller(job := bench.start(suite.waiting(gate.port)))
             return job, gate
 
+        fixtures = [bench, hold] if "timeout" in test else [bench]
         with pytest.raises(AssertionError, match=complaint):
-            getattr(suite, test)(*([bench, hold] if "timeout" in test else [bench]))
+            getattr(suite, test)(*fixtures)

@@ -11,7 +11,7 @@ import threading
 import msgspec
 
 from broker_sched import logs
-from broker_sched.executors.process.frames import Order, Report, Setup, line
+from broker_sched.executors.process.frames import Attempt, Report, Setup, encode
 from broker_sched.hooks.loading import Plugins
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.states import Reason
@@ -46,28 +46,34 @@ class _Child:
                 self._send(Report(outcome=Outcome(reason=Reason.CRASHED, error=describe(error))))
                 return
             self._send(Report())
-            for order in lines:
-                outcome = self._run(registry, msgspec.json.decode(order, type=Order), setup)
-                for stream in (sys.stdout, sys.stderr):  # A later timeout would lose what is held.
+            for line in lines:
+                outcome = self._run(registry, msgspec.json.decode(line, type=Attempt), setup)
+                # A later job's timeout kills this process, and would lose what is still buffered.
+                for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(OSError, ValueError):
                         stream.flush()
                 self._send(Report(outcome=outcome))
             registry.run_stop_hooks(self._loop.run)
 
-    def _run(self, registry: Registry, order: Order, setup: Setup) -> Outcome:
-        job = order.job
+    def _run(self, registry: Registry, attempt: Attempt, setup: Setup) -> Outcome:
+        job = attempt.job
         if (task := registry.tasks.get(job.task)) is None:
             return failure(
                 Reason.CRASHED,
                 f"a child process does not find task {job.task!r}: define it at module level",
             )
         current = CurrentJob(
-            *(order.id, job.task, order.queue, order.attempt, order.max_retries, job.meta or {}),
-            order.tick,
-            lambda progress: self._send(Report(progress=progress)),
-            lambda: False,  # A cancel kills this process.
+            id=attempt.id,
+            task=job.task,
+            queue=attempt.queue,
+            attempt=attempt.number,
+            max_retries=attempt.max_retries,
+            meta=job.meta or {},
+            tick=attempt.tick,
+            _report=lambda progress: self._send(Report(progress=progress)),
+            _is_cancelled=lambda: False,  # A cancel kills this process.
         )
-        execution = Execution(task, job, current, setup.max_result_size, order.headers)
+        execution = Execution(task, job, current, setup.max_result_size, attempt.headers)
         execution._wrappers = self._wrappers
         context = contextvars.Context()
         if task.is_async:
@@ -76,7 +82,7 @@ class _Child:
 
     def _send(self, report: Report) -> None:
         with self._sending:
-            self._parent.sendall(line(report))
+            self._parent.sendall(encode(report))
 
 
 def main() -> None:

@@ -11,7 +11,9 @@ from broker_sched.model.outcome import Outcome, Progress
 from broker_sched.tasks.loading import Locator
 
 
-class Setup(msgspec.Struct):
+class Setup(msgspec.Struct, kw_only=True):
+    """The first frame: what the child needs to load the same app as its worker."""
+
     locator: Locator
     path: list[str]
     argv: list[str]
@@ -21,22 +23,24 @@ class Setup(msgspec.Struct):
     disabled_plugins: tuple[str, ...]
 
 
-class Order(msgspec.Struct):
+class Attempt(msgspec.Struct, kw_only=True):
+    """A job for the child to run."""
+
     job: Job
     id: str
     queue: str
-    attempt: int
+    number: int
     max_retries: int
     tick: datetime | None
     headers: dict[str, Any]
 
 
 class Report(msgspec.Struct, omit_defaults=True):
-    """With nothing set, it says that the child is ready."""
+    """What the child sends back. With nothing set, it says that the child is ready."""
 
     progress: Progress | None = None
     outcome: Outcome | None = None
 
 
-def line(frame: Any) -> bytes:
+def encode(frame: Any) -> bytes:
     return codec.encode(frame) + b"\n"

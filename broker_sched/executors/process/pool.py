@@ -9,7 +9,7 @@ import threading
 import msgspec
 
 from broker_sched import processes
-from broker_sched.executors.process.frames import Order, Report, Setup, line
+from broker_sched.executors.process.frames import Attempt, Report, Setup, encode
 from broker_sched.hooks import Execution, WorkerInfo
 from broker_sched.model.outcome import Outcome, failure
 from broker_sched.model.states import Reason
@@ -31,33 +31,34 @@ class ProcessExecutor:
         settings = worker._settings
         if worker._locator is not None:
             self._setup = Setup(
-                worker._locator,
-                [str(entry) for entry in sys.path],
-                sys.argv,
-                settings.max_result_size,
-                settings.log_level,
-                settings.log_format,
-                settings.disabled_plugins,
+                locator=worker._locator,
+                path=[str(entry) for entry in sys.path],
+                argv=sys.argv,
+                max_result_size=settings.max_result_size,
+                log_level=settings.log_level,
+                log_format=settings.log_format,
+                disabled_plugins=settings.disabled_plugins,
             )
 
     async def run(self, execution: Execution) -> Outcome:
         if self._setup is None:
             return failure(Reason.CRASHED, NOT_IMPORTABLE)
-        with execution.untimed():
-            child = self._take_idle() or _Child()
+        child = self._take_idle()
         try:
-            if not child.is_ready:
+            if child is None:
                 with execution.untimed():
+                    child = _Child()
                     if problem := await child.prepare(self._setup):
                         return problem
             outcome = await child.run(execution)
         except (ConnectionError, asyncio.IncompleteReadError):
+            assert child is not None
             ending = processes.describe_exit(await child.wait(seconds=1))
             return failure(Reason.CRASHED, f"the job's process {ending}")
         finally:
-            if child.is_ready:
+            if child is not None and child.is_ready:
                 self._idle.append(child)
-            else:
+            elif child is not None:
                 child.kill()
         return outcome
 
@@ -73,6 +74,8 @@ class ProcessExecutor:
 
 
 class _Child:
+    """The worker's end of one child process."""
+
     def __init__(self) -> None:
         self.is_ready = False
         self._loop = asyncio.get_running_loop()
@@ -88,22 +91,27 @@ class _Child:
         threading.Thread(target=self._reap, name="broker-sched-reaper", daemon=True).start()
 
     async def prepare(self, setup: Setup) -> Outcome | None:
-        """What went wrong, if the app did not load."""
+        """Has the child load the app. Returns what went wrong, if it could not."""
         self._reader, self._writer = await asyncio.open_connection(
             sock=self._socket, limit=32 * MIB
         )
-        self._writer.write(line(setup))
+        self._writer.write(encode(setup))
         return (await self._receive()).outcome
 
     async def run(self, execution: Execution) -> Outcome:
         assert self._writer is not None
         self.is_ready = False
         job = execution.job
-        order = Order(
-            *(execution._job, job.id, job.queue, job.attempt, job.max_retries, job.tick),
-            execution.headers,
+        attempt = Attempt(
+            job=execution._job,
+            id=job.id,
+            queue=job.queue,
+            number=job.attempt,
+            max_retries=job.max_retries,
+            tick=job.tick,
+            headers=execution.headers,
         )
-        self._writer.write(line(order))
+        self._writer.write(encode(attempt))
         while (report := await self._receive()).outcome is None:
             if report.progress is not None:
                 job._report(report.progress)
@@ -111,7 +119,7 @@ class _Child:
         return report.outcome
 
     async def stop(self) -> None:
-        """The end of its input makes the child run the stop hooks and exit."""
+        """Closes the child's input, which makes it run the stop hooks and exit."""
         assert self._writer is not None
         self._writer.close()
         await self.wait(_STOP_TIMEOUT)
@@ -131,7 +139,7 @@ class _Child:
 
     def _reap(self) -> None:
         code = self._process.wait()
-        # What it forked would hold the socket open, and hide its death from us.
+        # A process that the child forked would hold the socket open, and hide the child's death.
         processes.kill_group(self._process)
         with contextlib.suppress(RuntimeError):  # The loop may have closed.
             self._loop.call_soon_threadsafe(self.ended.set_result, code)

@@ -81,7 +81,7 @@ class Peers:
             del self._questions[question]
 
     async def _count_others(self) -> int:
-        """Counts the other servers by their consumers of requests, of which each has exactly one."""
+        """Counts the other servers by their consumers of requests, since each has exactly one."""
         declare = self._channel.pika.queue_declare
         found = await self._channel.call(declare, self._names.control, passive=True)
         return int(found.consumer_count) - 1

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvloop
 
@@ -32,24 +32,27 @@ _CLEAN_UP_TIMEOUT = 5
 _STOP_TIMEOUT = 30
 
 
+class _Context(NamedTuple):
+    """What every runner of a worker needs."""
+
+    slots: Slots
+    max_result_size: int
+    instrumentation: Instrumentation | None
+    """None if no plugin wraps or observes an attempt."""
+
+
 class _ThreadRunner:
-    def __init__(
-        self,
-        executor: ThreadExecutor,
-        slots: Slots,
-        max_result_size: int,
-        instrumentation: Instrumentation | None,
-    ) -> None:
+    """Runs plain functions. A thread that ends one job takes the next, if it is for this runner."""
+
+    def __init__(self, executor: ThreadExecutor, context: _Context) -> None:
         self._executor = executor
-        self._instrumentation = instrumentation
-        self._slots = slots
-        self._max_result_size = max_result_size
+        self._slots, self._max_result_size, self._instrumentation = context
 
     def start(self, delivery: Delivery) -> None:
         self._executor.hand_over(functools.partial(self._run, delivery))
 
     def cancel(self, delivery: Delivery) -> None:
-        pass
+        """Does nothing, since nothing can stop a thread."""
 
     def _run(self, delivery: Delivery | None) -> None:
         while delivery is not None:
@@ -68,22 +71,20 @@ class _ThreadRunner:
 
 
 class _LoopRunner:
+    """Runs each job as an asyncio task that awaits an executor's `run`."""
+
     def __init__(
         self,
-        run: Any,
+        run: Callable[[Execution], Any],
         thread: LoopThread,
-        slots: Slots,
-        max_result_size: int,
-        instrumentation: Instrumentation | None,
+        context: _Context,
         *,
         in_child: bool,
     ) -> None:
         self.thread = thread
-        self._instrumentation = instrumentation
         self._in_child = in_child
         self._run_execution = run
-        self._slots = slots
-        self._max_result_size = max_result_size
+        self._slots, self._max_result_size, self._instrumentation = context
         self._tasks: dict[Delivery, asyncio.Task[None]] = {}
 
     def start(self, delivery: Delivery) -> None:
@@ -142,37 +143,40 @@ class Runners:
         self._isolation = asyncio.Semaphore(_MOST_ISOLATED)
         self._by_name: dict[str, Runner] = {}
         # Two loops, so that an `async def` that blocks cannot delay a child's timeout.
-        self._tasks = LoopThread("broker-sched-tasks", uvloop.new_event_loop)
-        self._others = LoopThread("broker-sched-executors")
+        self._task_loop = LoopThread("broker-sched-tasks", uvloop.new_event_loop)
+        self._executor_loop = LoopThread("broker-sched-executors")
 
     async def start(self) -> None:
-        await asyncio.to_thread(self._registry.run_start_hooks, self._tasks.run)
+        await asyncio.to_thread(self._registry.run_start_hooks, self._task_loop.run)
         self._hooks_ran = True
         # After the app's hooks, which may set up what a plugin looks for, such as a tracer.
         await asyncio.to_thread(self._plugins.activate, "worker")
         instrumentation = Instrumentation(self._plugins, self.observers)
-        common = (
-            self._slots,
-            self._worker._settings.max_result_size,
-            instrumentation if instrumentation.is_needed else None,
+        context = _Context(
+            slots=self._slots,
+            max_result_size=self._worker._settings.max_result_size,
+            instrumentation=instrumentation if instrumentation.is_needed else None,
         )
         await asyncio.to_thread(self.observers.tell, "on_worker_start", self._worker)
         for name, executor in self._executors.items():
-            thread = self._tasks if name == ASYNCIO else self._others
+            thread = self._task_loop if name == ASYNCIO else self._executor_loop
             try:
                 await thread.call(executor.start(self._worker))
             except Exception as error:
                 raise ConfigError(f"executor {name!r} did not start: {error}") from error
             self._started.append((executor, thread))
             self._by_name[name] = (
-                _ThreadRunner(executor, *common)
+                _ThreadRunner(executor, context)
                 if type(executor) is ThreadExecutor
-                else _LoopRunner(executor.run, thread, *common, in_child=name == PROCESS)
+                else _LoopRunner(executor.run, thread, context, in_child=name == PROCESS)
             )
         if PROCESS in self._executors and self._worker._locator:
-            self._isolated = _LoopRunner(self._run_isolated, self._others, *common, in_child=True)
+            self._isolated = _LoopRunner(
+                self._run_isolated, self._executor_loop, context, in_child=True
+            )
 
     def pick(self, executor: str, *, isolate: bool) -> Runner:
+        """The runner for an executor. `isolate` moves a function into a child process."""
         if isolate and executor in (THREAD, ASYNCIO) and self._isolated:
             return self._isolated
         return self._by_name[executor]
@@ -196,9 +200,9 @@ class Runners:
             await asyncio.to_thread(self.observers.tell, "on_worker_stop", self._worker)
             await asyncio.to_thread(
                 self._registry.run_stop_hooks,
-                lambda hook: self._tasks.submit(hook).result(_STOP_TIMEOUT),
+                lambda hook: self._task_loop.submit(hook).result(_STOP_TIMEOUT),
             )
-        for thread in (self._tasks, self._others):
+        for thread in (self._task_loop, self._executor_loop):
             await asyncio.to_thread(thread.stop)
 
     async def _run_isolated(self, execution: Execution) -> Any:
