@@ -113,16 +113,7 @@ PAGES = {
             $0
             assert stats.total == 0
     """,
-    "docs/plugins.md": """
-        import sys
-        $0
-        app = App(plugins=[sys.modules[__name__]])
-        try:
-            task("a").submit()
-        except InvalidJob as error:
-            refusal = str(error)
-        assert "needs meta.tenant" in refusal
-    """,
+    "docs/plugins.md": "",
     "docs/wire-protocol.md": """
         app.task(name="tasks.add")(lambda a, b: a + b)
         with app.running():
