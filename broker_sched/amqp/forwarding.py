@@ -5,7 +5,7 @@ from typing import Any
 import pika
 from pika import data, exceptions
 
-from broker_sched.protocol.headers import PREFIX, SUBMITTED
+from broker_sched.protocol.headers import MOST_HEADER_BYTES, PREFIX, SUBMITTED
 from broker_sched.protocol.message import PERSISTENT
 
 # Not `user_id`, which must match the publisher, nor `expiration`, which would cut a wait short.
@@ -23,8 +23,6 @@ _KEPT_PROPERTIES = (
 # With x-death attached, RabbitMQ 3.13 sees a cycle and drops the job. CC and BCC route copies.
 _DROPPED_HEADERS = {"x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC", "reason"}
 _DROPPED_PREFIXES = (PREFIX, "x-first-death-", "x-last-death-")
-# All properties share one 128 KiB frame, and a larger one closes the connection.
-_MOST_HEADER_BYTES = 64 * 1024
 
 
 def forwarded(properties: pika.BasicProperties, ours: dict[str, Any]) -> dict[str, Any]:
@@ -56,6 +54,6 @@ def unpack_properties(packed: bytes) -> pika.BasicProperties:
 
 def _fits_in_frame(headers: dict[str, Any]) -> bool:
     try:
-        return data.encode_table([], headers) <= _MOST_HEADER_BYTES
+        return data.encode_table([], headers) <= MOST_HEADER_BYTES
     except (exceptions.AMQPError, ValueError):
         return False

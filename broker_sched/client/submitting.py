@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +25,13 @@ from broker_sched.model.job import DEFAULT_QUEUE, Job, needs_admission, new_id, 
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason
 from broker_sched.model.times import read_duration
-from broker_sched.protocol.headers import LIMITS, SUBMITTED, TRACEPARENT, traceparent_in
+from broker_sched.protocol.headers import (
+    LIMITS,
+    MOST_HEADER_BYTES,
+    SUBMITTED,
+    TRACEPARENT,
+    traceparent_in,
+)
 from broker_sched.protocol.message import Message, persistent
 from broker_sched.settings import Settings
 from broker_sched.tasks.definition import TaskDefinition
@@ -38,6 +45,10 @@ AsyncRequest = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
 """Has a server carry out an operation, given its name, its parameters and a timeout."""
 
 _HOOK_THREADS = 32
+log = logging.getLogger("broker_sched.plugins")
+
+_LONGEST_HEADER_NAME = 255
+_HEADER_OVERHEAD = 10
 _NO_WRAPPER = contextlib.nullcontext()
 
 
@@ -137,7 +148,8 @@ class MessageBuilder:
                 raise hook_failed(plugin, "wrap_publish", error) from error
             if manager is not None:
                 managers.append((plugin, manager))
-        return _enter_all(managers) if managers else _NO_WRAPPER
+            _check_published_headers(plugin, publish)
+        return _enter_all(managers, publish) if managers else _NO_WRAPPER
 
     def request_headers(self) -> dict[str, str]:
         """Returns what the plugins add to a request. Call it in the context of whoever asks."""
@@ -146,6 +158,7 @@ class MessageBuilder:
         for plugin, hook in self._loaded.implementations("request_headers"):
             try:
                 headers.update(hook(None) or {})
+                _check_headers(headers)
             except Exception as error:
                 raise hook_failed(plugin, "request_headers", error) from error
         return headers
@@ -184,21 +197,47 @@ class MessageBuilder:
 
 
 @contextlib.contextmanager
-def _enter_all(managers: list[tuple[str, AbstractContextManager[object]]]) -> Iterator[None]:
-    failure = None
+def _enter_all(
+    managers: list[tuple[str, AbstractContextManager[object]]], publish: Publish
+) -> Iterator[None]:
+    """Enters the plugins' context managers. How they exit cannot change what a submit reports."""
     with contextlib.ExitStack() as stack:
         for plugin, manager in managers:
             try:
-                stack.enter_context(manager)
+                manager.__enter__()
             except Exception as error:
                 raise hook_failed(plugin, "wrap_publish", error) from error
-        try:
-            yield
-        except BaseException as error:
-            failure = error
-            raise
-    if failure is not None:  # A plugin suppressed it, and the submit would seem to be confirmed.
-        raise failure
+            stack.push(functools.partial(_exit, plugin, manager))
+            _check_published_headers(plugin, publish)
+        yield
+
+
+def _exit(plugin: str, manager: AbstractContextManager[object], *exception: Any) -> None:
+    try:
+        manager.__exit__(*exception)
+    except Exception:  # The jobs are sent, and a caller who saw this would submit them again.
+        log.exception("plugin %r failed in wrap_publish, after the publish", plugin)
+
+
+def _check_published_headers(plugin: str, publish: Publish) -> None:
+    try:
+        for job in publish._jobs or ():
+            _check_headers(job.headers)
+    except ValueError as error:
+        raise hook_failed(plugin, "wrap_publish", error) from None
+
+
+def _check_headers(headers: Mapping[Any, Any]) -> None:
+    """Refuses what a worker could not read, or what would close the connection."""
+    size = 0
+    for name, value in headers.items():
+        if not isinstance(name, str) or len(name.encode()) > _LONGEST_HEADER_NAME:
+            raise ValueError(f"a header's name is text of up to {_LONGEST_HEADER_NAME} bytes")
+        if not isinstance(value, str | int | float):
+            raise ValueError(f"header {name!r} is {type(value).__name__}, not text or a number")
+        size += len(f"{name}{value}".encode()) + _HEADER_OVERHEAD
+    if size > MOST_HEADER_BYTES:
+        raise ValueError(f"the headers are over the limit of {MOST_HEADER_BYTES:,} bytes")
 
 
 def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> Job:

@@ -85,7 +85,8 @@ def wrap_publish(publish: Publish) -> AbstractContextManager[object] | None:
     """Returns a context manager that is open from the publish of a submit until its confirm.
 
     It may set the jobs' headers as it enters. It sees a failed submit's exception, but cannot
-    suppress it. It may run on an event loop, so it must not block.
+    suppress it, and what it raises as it exits is only logged. It may run on an event loop, so it
+    must not block.
     """
 
 

@@ -13,6 +13,8 @@ PREFIX = "sched-"
 SUBMITTED = "sched-submitted-ms"
 LIMITS = "sched-limits"
 TRACEPARENT = "traceparent"
+# All properties share one 128 KiB frame, and a larger one closes the connection.
+MOST_HEADER_BYTES = 64 * 1024
 LARGEST_COUNT = 2**30
 MOST_LINKS = 128
 

@@ -113,7 +113,14 @@ PAGES = {
             $0
             assert stats.total == 0
     """,
-    "docs/plugins.md": "",
+    "docs/plugins.md": """
+        $1
+        app = App(plugins=[RequestIds()])
+        look = app.task(name="look")(lambda: request_id.get())
+        with app.running():
+            request_id.set("r-17")
+            assert look.submit().result(30) == "r-17"
+    """,
     "docs/wire-protocol.md": """
         app.task(name="tasks.add")(lambda a, b: a + b)
         with app.running():

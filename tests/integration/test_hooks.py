@@ -77,6 +77,19 @@ def test_a_wrapper_cannot_make_an_unconfirmed_submit_look_confirmed(lab):
         app.submit({"task": "any"})
 
 
+def test_a_wrapper_that_fails_after_the_confirm_does_not_fail_the_submit(lab, caplog):
+    class Failing:
+        @hookimpl
+        @contextlib.contextmanager
+        def wrap_publish(self):
+            yield
+            raise RuntimeError("too late")
+
+    lab.app(plugins=[Failing()]).submit({"task": "any"})
+    assert lab.depth(lab.names.queue("default")) == 1
+    assert "plugin 'Failing' failed in wrap_publish" in caplog.text
+
+
 def test_a_plugin_that_declines_is_not_called(lab):
     class Declining:
         def __init__(self, accepts):
