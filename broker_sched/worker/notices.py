@@ -28,6 +28,19 @@ from broker_sched.worker.delivery import Delivery
 
 _PREFETCH = 500
 _ROTATE_SECONDS = 24 * KEPT_SECONDS
+_DIGESTED_HEADERS = (
+    "generation",
+    "attempt",
+    "restarts",
+    "suspect",
+    "unknown_ms",
+    "admitted",
+    "granted",
+    "tick_ms",
+    "ready_ms",
+    "run",
+    "links",
+)
 _decode = msgspec.json.Decoder(Notices).decode
 
 
@@ -121,4 +134,8 @@ class NoticeFollower:
 
 
 def _digest(delivery: Delivery) -> str:
-    return hashlib.sha256(repr(delivery.fingerprint).encode()).hexdigest()
+    """Names a message in an `alone` notice. Workers of every release must compute the same."""
+    body, headers, *properties = delivery.fingerprint
+    fields = ", ".join(f"{name}={getattr(headers, name)!r}" for name in _DIGESTED_HEADERS)
+    text = f"({body!r}, Marks({fields}), {', '.join(map(repr, properties))})"
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -3,6 +3,7 @@
 import pytest
 
 from broker_sched.worker.consume.isolation import MAX_STREAK, Redeliveries
+from broker_sched.worker.notices import _digest
 from tests.support.deliveries import delivery_of, task
 
 PLAIN = task()
@@ -45,3 +46,8 @@ def test_a_running_job_takes_over_its_redelivery_once():
     assert running.acks is redelivery.acks
     assert redelivery.acks.unsettled == {redelivery.tag: running}
     assert not redeliveries.adopt(delivery_of(PLAIN, {"id": "running"}))
+
+
+def test_a_message_has_the_digest_that_workers_of_release_0_1_give_it():
+    digest = "772fcc9e37bfdaa496b3328c3fd06750df3eba9f90bc6cbd7b6a0004fa11f9c0"
+    assert _digest(delivery_of(None, suspect=3, run="r")) == digest
