@@ -25,7 +25,7 @@ from broker_sched.store.queries.steps import FanOut
 from broker_sched.store.sql import Row
 
 _NOTICE_SECONDS = 10
-"""Every worker has a notice this long after it was made."""
+"""The time within which a notice is assumed to reach every worker."""
 
 
 def cancel_job(work: UnitOfWork, pick: PickJob) -> Cancelled:

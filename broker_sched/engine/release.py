@@ -19,7 +19,10 @@ from broker_sched.store.rows import PendingJob
 
 
 def next_transition(job: PendingJob, now: float) -> Transition:
-    """Where a job goes next. Each case before the last is one reason not to send it yet."""
+    """Where a job goes next. Each case before the last is one reason not to send it yet.
+
+    A step, item or tick that is on hold comes here only once its run or schedule wakes it.
+    """
     if job.has_permits:  # Permits come last, and only a worker's report frees them again.
         return RELEASE
     if job.expires_at is not None and job.expires_at <= now:

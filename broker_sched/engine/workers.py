@@ -16,7 +16,7 @@ def record_heartbeats(work: UnitOfWork, beats: Sequence[tuple[Heartbeat, float]]
         apply(work, FIND_WORKER, workers.jobs_presumed_lost(work.connection, beat))
 
 
-def write_off_lost_workers(work: UnitOfWork) -> int:
+def requeue_jobs_of_lost_workers(work: UnitOfWork) -> int:
     """Shows the jobs of silent workers as queued, and returns how many there were."""
     ids = workers.jobs_of_lost_workers(work.connection)
     apply(work, LOSE_WORKER, ids)

@@ -18,6 +18,12 @@ from broker_sched.settings import PREFIX, Settings
 from broker_sched.tasks.definition import TaskDefinition
 
 HOOKS = [name for name, value in vars(specs).items() if hasattr(value, f"{specs.PROJECT}_spec")]
+# A plugin may be older than the other hooks, and use their names for something else.
+_NEED_A_MARK = [
+    hook
+    for hook in HOOKS
+    if hook.startswith("on_") or hook in ("executors", "before_submit", "wrap_execution")
+]
 
 # The built-in plugins are no entry points, since a stale editable install would lose those.
 _LOADED_FIRST = {
@@ -164,7 +170,7 @@ class Plugins:
             if hook == "executors" and (problem := self._read_executors(plugin, found)):
                 return problem
         if not plugin.hooks:
-            unmarked = [hook for hook in HOOKS if callable(getattr(loaded, hook, None))]
+            unmarked = [hook for hook in _NEED_A_MARK if callable(getattr(loaded, hook, None))]
             if unmarked:
                 return f"has {unmarked[0]} without @hookimpl, so it would never be called"
         plugin.hooks.sort(key=HOOKS.index)

@@ -37,7 +37,7 @@ _LONGEST_UNKNOWN_WAIT_MS = 10_000
 # What to do with a delivery
 
 
-class Run(msgspec.Struct, frozen=True):
+class Start(msgspec.Struct, frozen=True):
     """Run the job when a slot is free."""
 
     isolated: bool = False
@@ -63,11 +63,11 @@ class Refuse(msgspec.Struct, frozen=True):
     outcome: Outcome
 
 
-Decision = Run | PassToServer | HandBack | Refuse
+Decision = Start | PassToServer | HandBack | Refuse
 
-RUN = Run()
-RUN_ISOLATED = Run(isolated=True)
-RUN_ALONE = Run(isolated=True, alone=True)
+START = Start()
+START_ISOLATED = Start(isolated=True)
+START_ALONE = Start(isolated=True, alone=True)
 
 
 def on_arrival(
@@ -97,7 +97,7 @@ def on_arrival(
 
 def on_runnable(
     delivery: Delivery, *, is_suspect: bool, known_tasks: Iterable[str]
-) -> Run | HandBack | Refuse:
+) -> Start | HandBack | Refuse:
     """Says whether this worker runs a job that `on_arrival` let through, and how.
 
     `is_suspect` is whether this delivery shows a crash that the job's headers do not count yet.
@@ -113,10 +113,10 @@ def on_runnable(
     if suspect_count >= REFUSE_FROM:
         return Refuse(failure(Reason.CRASHED, "workers kept dying while it ran alone"))
     if suspect_count >= RUN_ALONE_FROM:
-        return RUN_ALONE
+        return START_ALONE
     if suspect_count >= ISOLATE_FROM:
-        return RUN_ISOLATED
-    return RUN
+        return START_ISOLATED
+    return START
 
 
 # What follows from an outcome

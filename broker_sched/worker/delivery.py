@@ -11,17 +11,14 @@ from broker_sched.amqp.acks import Acks
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job, id_from_property, identify, new_id, read_job
-from broker_sched.model.outcome import Outcome, Progress, failure
-from broker_sched.model.states import Reason, State
+from broker_sched.model.outcome import CANCELLED, EXPIRED, Outcome, Progress
+from broker_sched.model.states import State
 from broker_sched.model.times import epoch, moment
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.headers import SUBMITTED, read_job_headers
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.execution import Execution
-
-CANCELLED = failure(Reason.CANCELLED, "it was cancelled")
-EXPIRED = failure(Reason.EXPIRED, "it did not start before its expires_at")
 
 
 class Runner(Protocol):

@@ -12,12 +12,13 @@ Step 3 happens on the executors' threads. All others happen on the loop that own
 import time
 
 from broker_sched.model.errors import InvalidJob
+from broker_sched.model.outcome import CANCELLED
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker import decide
 from broker_sched.worker.consume.isolation import CrashIsolation, Redeliveries
 from broker_sched.worker.consume.prefetch import PrefetchPolicy
-from broker_sched.worker.decide import Decision, HandBack, PassToServer, Refuse, Run
-from broker_sched.worker.delivery import CANCELLED, Delivery
+from broker_sched.worker.decide import Decision, HandBack, PassToServer, Refuse, Start
+from broker_sched.worker.delivery import Delivery
 from broker_sched.worker.execute.runners import Runners
 from broker_sched.worker.execute.slots import Slots
 from broker_sched.worker.notices import NoticeFollower
@@ -57,9 +58,9 @@ class JobLifecycle:
             return  # This worker started that attempt before it lost its connection.
 
         match self._decide(delivery, problem):
-            case Run() as run:
-                self._choose_runner(delivery, isolate=run.isolated)
-                if run.alone:
+            case Start() as start:
+                self._choose_runner(delivery, isolate=start.isolated)
+                if start.alone:
                     isolation.run_alone(delivery)
                 else:
                     self._slots.add(delivery)
@@ -83,7 +84,7 @@ class JobLifecycle:
         self._settler.batches.flush()
         self._prefetch_policy.observe(jobs=len(finished), seconds=seconds, size=size)
 
-    # What may happen between those two
+    # While a job waits or runs
 
     def report_running(self) -> None:
         """Sends an event for each running job that is new or has made progress.

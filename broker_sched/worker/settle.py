@@ -15,7 +15,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.hooks.observers import Observers
 from broker_sched.model import codec
 from broker_sched.model.limits import Permit
-from broker_sched.model.outcome import Outcome
+from broker_sched.model.outcome import CANCELLED, Outcome
 from broker_sched.model.retry import backoff
 from broker_sched.model.states import Reason, State
 from broker_sched.protocol.events import Event, reply_body
@@ -24,7 +24,7 @@ from broker_sched.protocol.message import Message, reply
 from broker_sched.worker import decide
 from broker_sched.worker.batching import BatchPublisher
 from broker_sched.worker.decide import Ending
-from broker_sched.worker.delivery import CANCELLED, Delivery
+from broker_sched.worker.delivery import Delivery
 
 log = logging.getLogger("broker_sched.jobs")
 

@@ -127,6 +127,11 @@ PAGES = {
             $0
             assert app.job("sum-1").result(30) == 5
     """,
+    "docs/states.md": """
+        with app.running():
+            $0
+            assert job.status().state == "cancelled"
+    """,
     "docs/celery.md": "",
     "docs/guarantees.md": "",
 }

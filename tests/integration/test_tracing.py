@@ -13,7 +13,7 @@ from tests.support.otlp import Collector
 
 CALLER = "00f067aa0ba902b7"
 SECRET = "hunter2-s3cr3t"
-NINE_JOBS = {
+NINE_JOB_WORKFLOW = {
     "name": "nine-jobs",
     "steps": {
         name: {"task": "sleep", "args": [name, 0.1], "after": list(parents)}
@@ -256,7 +256,7 @@ def test_no_span_holds_arguments_results_meta_or_a_urls_password(fleet, collecto
 
 
 def test_a_run_is_one_trace_whose_steps_link_to_their_parents(fleet, collector):
-    summary, trace_id = request(fleet, "runs.submit", NINE_JOBS)
+    summary, trace_id = request(fleet, "runs.submit", NINE_JOB_WORKFLOW)
     run, *rest = collector.trace(trace_id, 19)
     assert (run.name, run.parent, run.has_failed) == ("run nine-jobs", CALLER, False)
     assert run.attributes == {
@@ -323,7 +323,7 @@ def test_jaeger_shows_the_nine_jobs_as_one_trace(lab):
     jaeger = lab.enter_context(Jaeger())
     lab.variables = jaeger.variables | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
     lab.fleet()
-    trace_id = ended_run(lab, lab.client.submit_run(NINE_JOBS).id)["trace_id"]
+    trace_id = ended_run(lab, lab.client.submit_run(NINE_JOB_WORKFLOW).id)["trace_id"]
     until(lambda: len(jaeger.spans(trace_id)) == 19)
     spans = {span["spanID"]: span for span in jaeger.spans(trace_id)}
 

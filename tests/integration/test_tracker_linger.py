@@ -72,7 +72,7 @@ def test_an_event_takes_the_lingering_copies_with_it(lab, endless_linger):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("wait", [BatchConsumer.caught_up, BatchConsumer.settled])
+@pytest.mark.parametrize("wait", [BatchConsumer.catch_up, BatchConsumer.flush])
 def test_a_reader_ends_the_linger(lab, endless_linger, wait):
     async def main():
         async with watching(lab) as watched:

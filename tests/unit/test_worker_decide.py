@@ -3,12 +3,11 @@
 import pytest
 
 from broker_sched import Limit
-from broker_sched.model.outcome import Outcome, failure
+from broker_sched.model.outcome import CANCELLED, EXPIRED, Outcome, failure
 from broker_sched.model.states import Reason
 from broker_sched.protocol.headers import JobHeaders
 from broker_sched.worker import decide
-from broker_sched.worker.decide import Ending, HandBack, PassToServer, Refuse, Run
-from broker_sched.worker.delivery import CANCELLED, EXPIRED
+from broker_sched.worker.decide import Ending, HandBack, PassToServer, Refuse, Start
 from tests.support.deliveries import MAX_JOB_SIZE, delivery_of, task, unread_delivery
 
 NOW = 1_000_000_000.0
@@ -110,11 +109,11 @@ def test_admission_comes_before_a_cancel_and_expiry():
 @pytest.mark.parametrize(
     ("suspect_count", "run"),
     [
-        (0, Run()),
-        (1, Run()),
-        (2, Run(isolated=True)),
-        (3, Run(isolated=True, alone=True)),
-        (5, Run(isolated=True, alone=True)),
+        (0, Start()),
+        (1, Start()),
+        (2, Start(isolated=True)),
+        (3, Start(isolated=True, alone=True)),
+        (5, Start(isolated=True, alone=True)),
     ],
 )
 def test_a_job_is_kept_further_from_others_as_its_suspect_count_grows(suspect_count, run):

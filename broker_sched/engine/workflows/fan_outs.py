@@ -56,7 +56,7 @@ def items_ended(work: UnitOfWork, fan_out: FanOut, count: int) -> None:
 
 
 def cancel_held_items(work: UnitOfWork, fan_out: FanOut, ids: Sequence[str]) -> None:
-    """Cancels items that `max_parallel` holds back. They had no place, so their end frees none."""
+    """Cancels items that `max_parallel` holds back. Their end lets no other item start."""
     jobs.close_unconditionally(work.connection, ids)
     apply(work, CANCEL, ids, CANCELLED)
     steps.lower_open_items(work.connection, fan_out, len(ids))

@@ -19,7 +19,7 @@ from broker_sched.store.sql import Row
 LARGEST_GATHER = 6 * MIB
 
 _FEW_RESULTS = 4
-"""So few results fit in memory whatever their size."""
+"""Up to this many results fit in memory, whatever their size."""
 
 
 class Arguments(NamedTuple):

@@ -11,7 +11,7 @@ import threading
 import msgspec
 
 from broker_sched import logs
-from broker_sched.executors.process.frames import Attempt, Report, Setup, encode
+from broker_sched.executors.process.frames import ChildReply, ChildRequest, Setup, encode
 from broker_sched.hooks.loading import Plugins
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.states import Reason
@@ -43,46 +43,48 @@ class _Child:
                 plugins.activate("worker")
                 self._wrappers = plugins.functions("wrap_execution")
             except Exception as error:
-                self._send(Report(outcome=Outcome(reason=Reason.CRASHED, error=describe(error))))
+                self._send(
+                    ChildReply(outcome=Outcome(reason=Reason.CRASHED, error=describe(error)))
+                )
                 return
-            self._send(Report())
+            self._send(ChildReply())
             for line in lines:
-                outcome = self._run(registry, msgspec.json.decode(line, type=Attempt), setup)
+                outcome = self._run(registry, msgspec.json.decode(line, type=ChildRequest), setup)
                 # A later job's timeout kills this process, and would lose what is still buffered.
                 for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(OSError, ValueError):
                         stream.flush()
-                self._send(Report(outcome=outcome))
+                self._send(ChildReply(outcome=outcome))
             registry.run_stop_hooks(self._loop.run)
 
-    def _run(self, registry: Registry, attempt: Attempt, setup: Setup) -> Outcome:
-        job = attempt.job
+    def _run(self, registry: Registry, request: ChildRequest, setup: Setup) -> Outcome:
+        job = request.job
         if (task := registry.tasks.get(job.task)) is None:
             return failure(
                 Reason.CRASHED,
                 f"a child process does not find task {job.task!r}: define it at module level",
             )
         current = CurrentJob(
-            id=attempt.id,
+            id=request.id,
             task=job.task,
-            queue=attempt.queue,
-            attempt=attempt.number,
-            max_retries=attempt.max_retries,
+            queue=request.queue,
+            attempt=request.number,
+            max_retries=request.max_retries,
             meta=job.meta or {},
-            tick=attempt.tick,
-            _report=lambda progress: self._send(Report(progress=progress)),
+            tick=request.tick,
+            _report=lambda progress: self._send(ChildReply(progress=progress)),
             _is_cancelled=lambda: False,  # A cancel kills this process.
         )
-        execution = Execution(task, job, current, setup.max_result_size, attempt.headers)
+        execution = Execution(task, job, current, setup.max_result_size, request.headers)
         execution._wrappers = self._wrappers
         context = contextvars.Context()
         if task.is_async:
             return self._loop.run(run_async(execution, await_function, None), context=context)
         return context.run(run_plain, execution)
 
-    def _send(self, report: Report) -> None:
+    def _send(self, reply: ChildReply) -> None:
         with self._sending:
-            self._parent.sendall(encode(report))
+            self._parent.sendall(encode(reply))
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ class Setup(msgspec.Struct, kw_only=True):
     disabled_plugins: tuple[str, ...]
 
 
-class Attempt(msgspec.Struct, kw_only=True):
+class ChildRequest(msgspec.Struct, kw_only=True):
     """A job for the child to run."""
 
     job: Job
@@ -35,7 +35,7 @@ class Attempt(msgspec.Struct, kw_only=True):
     headers: dict[str, Any]
 
 
-class Report(msgspec.Struct, omit_defaults=True):
+class ChildReply(msgspec.Struct, omit_defaults=True):
     """What the child sends back. With nothing set, it says that the child is ready."""
 
     progress: Progress | None = None

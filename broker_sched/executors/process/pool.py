@@ -9,7 +9,7 @@ import threading
 import msgspec
 
 from broker_sched import processes
-from broker_sched.executors.process.frames import Attempt, Report, Setup, encode
+from broker_sched.executors.process.frames import ChildReply, ChildRequest, Setup, encode
 from broker_sched.hooks import Execution, WorkerInfo
 from broker_sched.model.outcome import Outcome, failure
 from broker_sched.model.states import Reason
@@ -19,7 +19,7 @@ NOT_IMPORTABLE = (
     "a child process cannot import the app: assign it to a module-level variable in a file"
 )
 _STOP_TIMEOUT = 10
-_read_report = msgspec.json.Decoder(Report).decode
+_read_reply = msgspec.json.Decoder(ChildReply).decode
 
 
 class ProcessExecutor:
@@ -102,7 +102,7 @@ class _Child:
         assert self._writer is not None
         self.is_ready = False
         job = execution.job
-        attempt = Attempt(
+        request = ChildRequest(
             job=execution._job,
             id=job.id,
             queue=job.queue,
@@ -111,12 +111,12 @@ class _Child:
             tick=job.tick,
             headers=execution.headers,
         )
-        self._writer.write(encode(attempt))
-        while (report := await self._receive()).outcome is None:
-            if report.progress is not None:
-                job._report(report.progress)
+        self._writer.write(encode(request))
+        while (reply := await self._receive()).outcome is None:
+            if reply.progress is not None:
+                job._report(reply.progress)
         self.is_ready = True
-        return report.outcome
+        return reply.outcome
 
     async def stop(self) -> None:
         """Closes the child's input, which makes it run the stop hooks and exit."""
@@ -134,8 +134,8 @@ class _Child:
             processes.kill_group(self._process)
         (self._writer or self._socket).close()
 
-    async def _receive(self) -> Report:
-        return _read_report(await self._reader.readuntil())
+    async def _receive(self) -> ChildReply:
+        return _read_reply(await self._reader.readuntil())
 
     def _reap(self) -> None:
         code = self._process.wait()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 
-from broker_sched.engine.workers import record_heartbeats, write_off_lost_workers
+from broker_sched.engine.workers import record_heartbeats, requeue_jobs_of_lost_workers
 from broker_sched.loops import first_of
 from broker_sched.protocol.fleet import LOST_AFTER
 from broker_sched.server.batch_consumer import Arrival, BatchConsumer
@@ -50,10 +50,10 @@ class WorkerRegistry:
             await asyncio.sleep(1)
             if time.monotonic() > self._listening_since + LOST_AFTER:
                 with contextlib.suppress(StoreUnavailable):
-                    await self._write_off_lost_workers()
+                    await self._requeue_jobs_of_lost_workers()
 
-    async def _write_off_lost_workers(self) -> None:
+    async def _requeue_jobs_of_lost_workers(self) -> None:
         if await self._database.read(workers.jobs_of_lost_workers, most=1):
             await self.flush()
-            if count := await self._transactions.run(write_off_lost_workers):
+            if count := await self._transactions.run(requeue_jobs_of_lost_workers):
                 log.warning("jobs of lost workers that now show as queued: %d", count)

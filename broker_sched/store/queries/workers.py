@@ -57,7 +57,7 @@ def jobs_of_lost_workers(connection: Connection, most: int | None = None) -> Seq
 
 
 def jobs_presumed_lost(connection: Connection, beat: Heartbeat) -> list[str]:
-    """The ids of jobs that the worker is running, though they were written off with it."""
+    """The ids of jobs that the worker is running, though they show as queued."""
     rows = run_in_chunks(connection, _presumed_lost, beat.running, name=beat.name)
     return [row.id for row in rows]
 
