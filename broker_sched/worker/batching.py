@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.publisher import Publisher
+from broker_sched.amqp.topology import Names
 from broker_sched.loops import BackgroundTasks
 from broker_sched.model import codec
 from broker_sched.protocol.events import Event, pack_events
@@ -27,12 +28,12 @@ class BatchPublisher:
         self,
         *,
         publisher: Publisher,
-        events_exchange: str,
+        names: Names,
         worker_name: str,
         on_ack: Callable[[], None],
     ) -> None:
         self._publisher = publisher
-        self._events_exchange = events_exchange
+        self._names = names
         self._worker_name = worker_name
         self._on_ack = on_ack
         self._unconfirmed = BackgroundTasks()
@@ -66,7 +67,7 @@ class BatchPublisher:
         """Starts to publish the current batch, with all of its events in one message."""
         if self._events:
             body = pack_events(self._worker_name, self._events)
-            self._messages.insert(0, persistent(self._events_exchange, "", body))
+            self._messages.insert(0, persistent(self._names.events, "", body))
         if self._messages:
             self._unconfirmed.start(self._publish_and_ack(self._messages, self._deliveries))
         self._begin_batch()
@@ -97,7 +98,9 @@ class BatchPublisher:
             asyncio.get_running_loop().call_soon(self.flush)
 
     async def _publish_and_ack(self, messages: list[Message], deliveries: list[Delivery]) -> None:
-        await self._publisher.send(messages)
+        await self._publisher.send([m for m in messages if m.exchange != self._names.dead])
+        # Only after its event, which has the error. Two queues keep no order between them.
+        await self._publisher.send([m for m in messages if m.exchange == self._names.dead])
         # After a lost connection, one batch can hold deliveries of several channels.
         tags_by_channel: defaultdict[Acks[Delivery], list[int]] = defaultdict(list)
         for delivery in deliveries:

@@ -98,7 +98,7 @@ class Worker:
 
         self._batches = BatchPublisher(
             publisher=self._publisher,
-            events_exchange=self._names.events,
+            names=self._names,
             worker_name=self._name,
             on_ack=self._on_ack,
         )
