@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from broker_sched import ConfigError, JobFailed, SubmitUnconfirmed, Workflow
+from broker_sched import BrokerUnavailable, ConfigError, JobFailed, Workflow
 from broker_sched.hooks import hookimpl
 from tests.support.lab import until
+from tests.support.ports import free_port
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 TRACEPARENT = f"00-{TRACE}-00f067aa0ba902b7-01"
@@ -66,14 +67,16 @@ def test_a_header_goes_from_the_submit_to_the_child_of_a_plugins_own_task(lab):
     assert [first[1], second[1]] == [None, "the job did not finish within 0.1 s"]
 
 
-def test_a_wrapper_cannot_make_an_unconfirmed_submit_look_confirmed(lab):
+def test_a_wrapper_cannot_make_a_failed_submit_look_confirmed(lab):
     class Suppressing:
         @hookimpl
         def wrap_publish(self):
             return contextlib.suppress(Exception)
 
-    app = lab.app(plugins=[Suppressing()], submit_timeout=1e-6)
-    with pytest.raises(SubmitUnconfirmed):
+    app = lab.app(
+        plugins=[Suppressing()], url=f"amqp://127.0.0.1:{free_port()}", submit_timeout=0.2
+    )
+    with pytest.raises(BrokerUnavailable):
         app.submit({"task": "any"})
 
 
@@ -150,7 +153,7 @@ def test_a_plugin_gives_ticks_and_runs_their_traces(lab):
         assert lab.ended(f"{run.id}/only")["trace_id"] == TRACE
         lab.client.request("schedules.put", {"name": "s", "every": 3600, "job": {"task": "t"}})
         tick = lab.client.request("schedules.trigger", {"name": "s"})
-        assert lab.ended(tick["id"])["trace_id"] == TRACE
+        assert lab.ended(tick["ids"][0])["trace_id"] == TRACE
     assert (ended.id, ended.state, ended.traceparent) == (run.id, "succeeded", TRACEPARENT)
     assert "1" * 32 in ended.parent
 
