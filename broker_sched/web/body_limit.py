@@ -1,4 +1,4 @@
-"""Refuses an oversized body before it is read whole."""
+"""Refuses an oversized body before it is read whole, and too many large ones at once."""
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -6,6 +6,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from broker_sched.model.errors import RequestFailed
 from broker_sched.server.operations import LARGEST_REQUEST
 from broker_sched.settings import MIB, Settings
+
+_MOST_BYTES_AT_ONCE = 64 * MIB
+_ALWAYS_TAKEN = 64 * 1024
 
 
 class BodyLimit:
@@ -19,6 +22,7 @@ class BodyLimit:
             "/api/v1/runs": LARGEST_REQUEST,
             "/api/v1/schedules": LARGEST_REQUEST,
         }
+        self._held_bytes = 0
         self._default = max(MIB, settings.max_job_size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -31,9 +35,16 @@ class BodyLimit:
             nonlocal size
             if announced <= limit:
                 message = await receive()
-                size += len(message.get("body", b""))
+                received = len(message.get("body", b""))
+                size += received
+                self._held_bytes += received
+                if size > _ALWAYS_TAKEN and self._held_bytes > _MOST_BYTES_AT_ONCE:
+                    raise RequestFailed("too many large requests at once; try again", "unavailable")
                 if size <= limit:
                     return message
             raise RequestFailed(f"the body is over the limit of {limit:,} bytes", "too_large")
 
-        await self._app(scope, receive_within_limit, send)
+        try:
+            await self._app(scope, receive_within_limit, send)
+        finally:
+            self._held_bytes -= size

@@ -14,6 +14,7 @@ from broker_sched.server.server import Server
 from broker_sched.settings import Settings
 from broker_sched.web.app import make_app
 from broker_sched.web.bridge import Bridge
+from broker_sched.web.connections import GuardedProtocol
 from broker_sched.web.listener import address_of
 
 log = logging.getLogger("broker_sched.server")
@@ -28,6 +29,7 @@ async def serving(
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=GuardedProtocol,
         ws="none",
         server_header=False,
         timeout_graceful_shutdown=2,
