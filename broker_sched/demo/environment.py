@@ -37,7 +37,14 @@ def throwaway_app(console: Console, queues: list[str]) -> Iterator[App]:
                 with contextlib.suppress(ConnectionLost, ConfigError):
                     remove_namespace(url, namespace, queues)
 
-        yield App("demo", url=url, namespace=namespace, database_url=f"sqlite:///{folder}/jobs.db")
+        # Only classic queues sort all ten priorities, which the demo shows.
+        yield App(
+            "demo",
+            url=url,
+            namespace=namespace,
+            queue_type="classic",
+            database_url=f"sqlite:///{folder}/jobs.db",
+        )
 
 
 def _private_broker(stack: contextlib.ExitStack, folder: Path, console: Console) -> str:
