@@ -211,7 +211,8 @@ class Consumer:
             self._slots.is_paused = True  # See each queue's most urgent job before any starts.
         await self._subscriptions.subscribe(larger)
         if self._has_several_queues:
-            await self._subscriptions.has_ready()  # On return, each queue's first jobs are here.
+            for queue in self._queues - self._subscriptions.paused:
+                await self._subscriptions.until_delivered(queue)
 
     def _held_from_cancelled(self) -> int:
         held = self._slots.running() + self._slots.waiting()
@@ -240,7 +241,7 @@ class Consumer:
         """
         settled = [delivery for delivery in self._slots.reserved() if delivery.is_settled]
         for queue in {delivery.queue for delivery in settled}:
-            await self._subscriptions.ready_count(queue)
+            await self._subscriptions.until_delivered(queue)
         self._slots.release(settled)
 
     async def _hand_back_waiting(self, deliveries: list[Delivery]) -> None:

@@ -40,7 +40,7 @@ class QuorumQuirks:
         """Delays acks while subscriptions are cancelled, since each would let another job leave."""
         return self._acks.deferred() if self.is_quorum else contextlib.nullcontext()
 
-    async def until_safe_to_cancel(
+    async def until_none_in_transit(
         self, consumer_tag: str, broker_name: str, prefetch: int
     ) -> None:
         """Waits until no job is in transit: the prefetch is used up, or the queue is empty."""

@@ -57,7 +57,7 @@ class Subscriptions:
         with self._quirks.deferring_acks():
             while self._broker_name_by_consumer_tag:
                 consumer_tag, broker_name = self._broker_name_by_consumer_tag.popitem()
-                await self._quirks.until_safe_to_cancel(consumer_tag, broker_name, prefetch)
+                await self._quirks.until_none_in_transit(consumer_tag, broker_name, prefetch)
                 await self._channel.call(self._channel.pika.basic_cancel, consumer_tag)
 
     def came_from_cancelled(self, delivery: Delivery) -> bool:
@@ -67,6 +67,15 @@ class Subscriptions:
     async def ready_count(self, queue: str) -> int:
         """How many jobs wait in a queue. Those that it has sent here have arrived on return."""
         return await self._channel.ready_count(self._broker_names[queue])
+
+    async def until_delivered(self, queue: str) -> None:
+        """Returns once the queue has delivered here as many jobs as the prefetch lets it."""
+        broker_name = self._broker_names[queue]
+        # A quorum queue may answer a count before it has acted on an ack or a new consumer.
+        for consumer_tag, its_queue in list(self._broker_name_by_consumer_tag.items()):
+            if its_queue == broker_name:
+                await self._quirks.until_none_in_transit(consumer_tag, broker_name, self.prefetch)
+        await self.ready_count(queue)
 
     async def has_ready(self) -> bool:
         """Whether jobs wait in any queue that is not paused. It asks every one of them."""
