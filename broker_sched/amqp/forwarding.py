@@ -35,7 +35,7 @@ def forwarded(properties: pika.BasicProperties, ours: dict[str, Any]) -> dict[st
         and name not in _DROPPED_HEADERS
         and not name.startswith(_DROPPED_PREFIXES)
     }
-    if headers and not _fits_in_frame(headers):
+    if headers and not fits_in_frame(headers):
         headers = {}
     if isinstance(submitted := received.get(SUBMITTED), int):
         headers[SUBMITTED] = submitted
@@ -52,7 +52,7 @@ def unpack_properties(packed: bytes) -> pika.BasicProperties:
     return pika.BasicProperties().decode(packed)
 
 
-def _fits_in_frame(headers: dict[str, Any]) -> bool:
+def fits_in_frame(headers: dict[str, Any]) -> bool:
     try:
         return data.encode_table([], headers) <= MOST_HEADER_BYTES
     except (exceptions.AMQPError, ValueError):

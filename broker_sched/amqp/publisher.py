@@ -17,6 +17,14 @@ from broker_sched.settings import Settings
 log = logging.getLogger(__name__)
 
 
+class MessageRefused(Exception):
+    """The broker closed the channel over one of these messages, which may be too large for it."""
+
+    def __init__(self, cause: str, unconfirmed: list[Message]) -> None:
+        super().__init__(cause)
+        self.unconfirmed = unconfirmed
+
+
 class Batch:
     """Messages that are published together. Each leaves `unconfirmed` when the broker has it."""
 
@@ -100,24 +108,60 @@ class Publisher:
             lambda url: PublishingSession.open(url, name, prepare),
             keeps_trying=True,
         )
+        self._waiting = 0
+        self._last_problem: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        """Why a publish is waiting, or None if none is."""
+        if not self._waiting:
+            return None
+        session = self.reconnector.current
+        if session is None or not session.is_open:
+            return f"no connection to the broker: {self._last_problem or 'it does not answer'}"
+        if session.connection.blocked:
+            return errors.ALARM
+        return self._last_problem or "the broker does not confirm"
 
     async def send(self, messages: list[Message]) -> None:
+        """Returns once the broker has confirmed every message."""
+        await self._publish(Batch(messages), insists=True)
+
+    async def offer(self, messages: list[Message]) -> list[Message]:
+        """Like `send`, but returns what a queue refuses, or raises `MessageRefused`."""
         batch = Batch(messages)
+        await self._publish(batch, insists=False)
+        return list(batch.unconfirmed.values())
+
+    async def _publish(self, batch: Batch, *, insists: bool) -> None:
         pause = 0.05
-        while batch.unconfirmed:
-            try:
-                await (await self.reconnector.get()).publish(batch)
-                problem = "a queue refused it"
-            except ConnectionLost as lost:
-                problem = str(lost)
-                if lost.code == errors.ACCESS_REFUSED:
-                    # A reply that we may not send must not hold up the job's record.
-                    batch.unconfirmed = {
-                        index: message
-                        for index, message in batch.unconfirmed.items()
-                        if not message.best_effort
-                    }
-            if batch.unconfirmed:
+        self._waiting += 1
+        try:
+            while batch.unconfirmed:
+                problem = await self._try_once(batch, insists=insists)
+                if problem is None or not batch.unconfirmed:
+                    break
+                self._last_problem = problem
                 log.warning("a publish was not confirmed (%s); trying again", problem)
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 3)
+            self._last_problem = None
+        finally:
+            self._waiting -= 1
+
+    async def _try_once(self, batch: Batch, *, insists: bool) -> str | None:
+        """Returns why the batch must be tried again, if any of it is unconfirmed."""
+        try:
+            await (await self.reconnector.get()).publish(batch)
+        except ConnectionLost as lost:
+            if lost.code == errors.PRECONDITION_FAILED and not insists:
+                raise MessageRefused(str(lost), list(batch.unconfirmed.values())) from None
+            if lost.code in (errors.ACCESS_REFUSED, errors.PRECONDITION_FAILED):
+                # A reply that we cannot send must not hold up the job's record.
+                batch.unconfirmed = {
+                    index: message
+                    for index, message in batch.unconfirmed.items()
+                    if not message.best_effort
+                }
+            return str(lost)
+        return "a queue refused it" if insists else None

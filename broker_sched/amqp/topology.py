@@ -58,6 +58,7 @@ class Names:
         self.workers = f"{namespace}.workers"
         self.tracker = f"{namespace}.tracker"
         self.aside = f"{namespace}.aside"
+        self.marker = f"{namespace}.marker"
         self.server = f"{namespace}.server"
 
     def queue(self, name: str) -> str:

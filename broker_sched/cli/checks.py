@@ -51,7 +51,7 @@ def run_all(client: Client) -> Iterator[Finding]:
         fix = "start `broker-sched server`, or read its log. Until then timed jobs and runs wait"
         yield Finding("server", "problem", str(error), fix)
         return
-    yield from judge_fleet(queues, workers)
+    yield from judge_fleet([q for q in queues if q.name not in server.refusing], workers)
     # The server read its clock during the request, so only a time outside that span is skew.
     server_time = server.time.timestamp()
     nearest_own_time = min(max(server_time, before), after)
@@ -144,10 +144,16 @@ def judge_server(server: ServerStatus) -> Iterator[Finding]:
         yield Finding("tracker", "problem", lag, fix)
     else:
         yield Finding("tracker", "ok", lag)
+    for stall in server.stalls:
+        detail = f"no progress for {stall.seconds:.0f} s: {stall.cause}"
+        yield Finding(stall.service, "problem", detail, "it goes on by itself once that is mended")
+    for queue in server.refusing:
+        detail = f"{queue!r} refuses jobs, so those that the server releases for it wait"
+        fix = "add workers for it, or raise the max-length of its policy"
+        yield Finding("queues", "warning", detail, fix)
     if server.set_aside:
-        detail = f"{server.set_aside:,} messages could not be recorded"
-        fix = f"the server's log says why; they are kept in the queue {server.namespace}.aside"
-        yield Finding("tracker", "warning", detail, fix)
+        detail = f"{server.set_aside:,} messages, jobs, runs or schedules are set aside"
+        yield Finding("server", "warning", detail, "`broker-sched aside list` says why")
 
 
 def judge_fleet(queues: list[QueueStatus], workers: list[WorkerStatus]) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from broker_sched.cli import (
+    aside,
     dead,
     doctor,
     jobs,
@@ -55,6 +56,7 @@ class _Commands(click.Group):
         schedules.schedules,
         queues.queues,
         workers.workers,
+        aside.aside,
         plugins.plugins,
         doctor.doctor,
     ],

@@ -4,7 +4,7 @@ The server may hear of a job twice, from the broker's copy and from a worker tha
 any message may be delivered again. It admits the job once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,12 +13,13 @@ from broker_sched.amqp.forwarding import pack_properties, unpack_properties
 from broker_sched.engine import notices, release
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.model.continuation import JOB, Continuation, Kind, subject
 from broker_sched.model.outcome import CANCELLED, Error
 from broker_sched.model.rank import Rank
 from broker_sched.model.states import State
 from broker_sched.model.transitions import ADMIT, CANCEL, may_replace
 from broker_sched.protocol.events import Event
-from broker_sched.store.queries import jobs, keys
+from broker_sched.store.queries import jobs, keys, runs
 from broker_sched.store.rows import PendingJob
 from broker_sched.store.sql import Row
 
@@ -35,25 +36,47 @@ def admit(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
         return
     originals, duplicates = _sort_by_key(work, arrivals)
     new = _not_admitted_before(work, originals)
+    _detach_from_missing_runs(work, new)
     cancelled = notices.cancelled_among(work, new)
     apply(work, CANCEL, [job for job in new if job.id in cancelled], CANCELLED)
     apply(work, ADMIT, [job for job in new if job.id not in cancelled])
     _link_to_holders(work, duplicates)
 
 
-def answer_duplicates(work: UnitOfWork, ids: Sequence[str]) -> None:
-    """Answers those who submitted the key of one of these jobs again, if that job has ended."""
-    work.finished_ids += keys.aliases_of(work.connection, ids)
-    for row in keys.take_reply_addresses_if_ended(work.connection, ids):
-        event = Event(
-            id=row.id,
-            state=State(row.state),
-            queue="",
-            result=msgspec.Raw(row.result or b""),
-            reason=row.reason,
-            error=row.error and msgspec.json.decode(row.error, type=Error),
-        )
-        release.reply(work, event, row.address)
+def note_ended(work: UnitOfWork, ids: Collection[str]) -> None:
+    """Has those answered who submitted the key of one of these jobs again, if it has ended."""
+    work.todo += [
+        Continuation(subject=subject(JOB, job_id), kind=Kind.ANSWER_DUPLICATES)
+        for job_id in keys.with_reply_addresses(work.connection, ids)
+    ]
+
+
+def answer_duplicates(work: UnitOfWork, continuation: Continuation) -> None:
+    if (row := keys.outcome_if_ended(work.connection, continuation.name)) is None:
+        return
+    event = Event(
+        id=row.id,
+        state=State(row.state),
+        queue="",
+        result=msgspec.Raw(row.result or b""),
+        reason=row.reason,
+        error=row.error and msgspec.json.decode(row.error, type=Error),
+    )
+    most = min(work.budget.slice_rows, 1 + work.budget.slice_bytes // (1 + len(event.result)))
+    addresses = keys.take_reply_addresses(work.connection, row.id, most)
+    for address in addresses:
+        release.reply(work, event, address)
+    work.budget.spend(len(addresses), len(addresses) * len(event.result))
+    if len(addresses) == most:
+        work.todo.append(continuation)
+
+
+def _detach_from_missing_runs(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
+    """After a restore, a step may come from a run that the store lacks. It goes on as a job."""
+    known = runs.existing(work.connection, {job.run_id for job in arrivals if job.run_id})
+    for job in arrivals:
+        if job.run_id not in known:
+            job.run_id = None
 
 
 def _sort_by_key(
@@ -74,7 +97,7 @@ def _sort_by_key(
 
 def _not_admitted_before(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> list[PendingJob]:
     """For each job the arrival of the highest rank, if that is news to the store."""
-    stored = {row.id: row for row in jobs.get(work.connection, {job.id for job in arrivals})}
+    stored = {row.id: row for row in jobs.lock(work.connection, {job.id for job in arrivals})}
     new: dict[str, PendingJob] = {}
     for job in arrivals:
         if job.id in new:
@@ -82,6 +105,7 @@ def _not_admitted_before(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> li
         else:
             is_news = job.id not in stored or _outranks(job, stored[job.id])
         if is_news:
+            job.is_new = job.id not in stored
             new[job.id] = job
     return list(new.values())
 
@@ -102,7 +126,8 @@ def _link_to_holders(work: UnitOfWork, duplicates: Sequence[_Duplicate]) -> None
             addresses.append((holder_id, address))
     keys.add_aliases(work.connection, aliases)
     keys.add_reply_addresses(work.connection, addresses)
-    answer_duplicates(work, list({duplicate.holder_id for duplicate in duplicates}))
+    work.finished_ids += [alias for alias, _ in aliases]  # Who waits for it now knows its job.
+    note_ended(work, {holder_id for holder_id, _ in addresses})
 
 
 def _address(job: PendingJob | Row) -> bytes | None:

@@ -18,9 +18,11 @@ from broker_sched.model.states import State
 from broker_sched.model.transitions import REPLAY
 from broker_sched.protocol.requests import Filter, PickJob
 from broker_sched.store.queries import jobs
-from broker_sched.store.queries.search import IS_UNFINISHED, NOT_IN_A_RUNNING_RUN, search
+from broker_sched.store.queries.search import IS_UNFINISHED, NOT_IN_A_RUNNING_RUN, Found, search
+from broker_sched.store.rows import PendingJob
 
 CHUNK_SIZE = 500
+_MOST_RUNS = 20
 
 
 class Progress(NamedTuple):
@@ -48,7 +50,8 @@ def replay_chunk(
 ) -> Progress:
     """Starts each job's next generation. For a step, that means resuming its run."""
     found = search(work.connection, wanted, state, before, CHUNK_SIZE, NOT_IN_A_RUNNING_RUN)
-    loaded = jobs.load_newest_that_fit(work.connection, found.seqs)
+    loaded = jobs.load(work.connection, jobs.newest_that_fit(work.connection, found.seqs))
+    loaded = _up_to_a_few_runs(loaded)
 
     standalone = [job for job in reversed(loaded) if job.run_id is None and job.body is not None]
     for job in standalone:
@@ -65,9 +68,22 @@ def replay_chunk(
         with contextlib.suppress(RequestFailed):
             runs.resume(work, run_id)
             changed += sum(job.run_id == run_id for job in loaded)
-    if len(loaded) < len(found.seqs):
-        return Progress(changed, before=found.seqs[len(loaded) - 1])
-    return Progress(changed, found.before)
+    return Progress(changed, _after(found, len(loaded)))
+
+
+def _up_to_a_few_runs(loaded: list[PendingJob]) -> list[PendingJob]:
+    """To resume a run costs as much as to replay many jobs."""
+    run_ids = set()
+    for index, job in enumerate(loaded):
+        run_ids.add(job.run_id)
+        if len(run_ids) > _MOST_RUNS:
+            return loaded[:index]
+    return loaded
+
+
+def _after(found: Found, handled: int) -> int | None:
+    """Where a search goes on once its first `handled` jobs are dealt with."""
+    return found.seqs[handled - 1] if handled < len(found.seqs) else found.before
 
 
 def cancel_chunk(
@@ -75,10 +91,7 @@ def cancel_chunk(
 ) -> Progress:
     found = search(work.connection, wanted, state, before, CHUNK_SIZE, IS_UNFINISHED)
     rows = jobs.get_by_seq(work.connection, found.seqs)
-    cancel.cancel_jobs(work, [job for job in rows if job.run_id is None])
-    for job in rows:
-        if job.run_id is not None:
-            cancel.cancel_job(work, PickJob(job.id))
+    cancel.cancel_jobs(work, rows)
     return Progress(len(rows), found.before)
 
 
@@ -86,6 +99,6 @@ def purge_chunk(
     work: UnitOfWork, wanted: Filter, state: State | None, before: int | None
 ) -> Progress:
     found = search(work.connection, wanted, state, before, CHUNK_SIZE, NOT_IN_A_RUNNING_RUN)
-    ids = [job.id for job in jobs.get_by_seq(work.connection, found.seqs)]
+    ids = jobs.newest_that_fit(work.connection, found.seqs)
     jobs.remove(work.connection, ids)
-    return Progress(len(ids), found.before)
+    return Progress(len(ids), _after(found, len(ids)))

@@ -1,14 +1,16 @@
 """Cancels jobs and runs: exactly while they are in the store, and else by a notice to workers."""
 
+import collections
 from collections.abc import Sequence
 
 from broker_sched.engine import notices
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import fan_outs, runs
+from broker_sched.model.continuation import Continuation, Kind, of_run
 from broker_sched.model.outcome import CANCELLED
 from broker_sched.model.rank import PHASE_UNRELEASED, has_ended
-from broker_sched.model.states import State
+from broker_sched.model.states import UNFINISHED_STATES, State
 from broker_sched.model.transitions import (
     CANCEL,
     CANCEL_FAN_OUT,
@@ -29,6 +31,7 @@ _NOTICE_SECONDS = 10
 
 
 def cancel_job(work: UnitOfWork, pick: PickJob) -> Cancelled:
+    work.require_exclusive()
     job = jobs.find(work.connection, pick)
     if job is None:  # The cancel may have overtaken the submit.
         notice = Notice(JOB, pick.id) if pick.id else notices.cancel_of_key(pick.task, pick.key)
@@ -37,21 +40,31 @@ def cancel_job(work: UnitOfWork, pick: PickJob) -> Cancelled:
     if State(job.state).is_final and has_ended(job.phase):
         return Cancelled("already_finished", job.id)
 
-    is_unreleased_step = job.run_id is not None and job.phase == PHASE_UNRELEASED
-    if is_unreleased_step and job.state == State.RUNNING:
-        _cancel_fan_out(work, job)
-    elif is_unreleased_step and job.state == State.WAITING and job.item is not None:
-        fan_outs.cancel_held_items(work, FanOut(job.run_id, job.step), [job.id])
-    else:
-        cancel_jobs(work, [job])
-
+    cancel_jobs(work, [job])
     if job.state in IN_THE_STORE:
         return Cancelled("cancelled", job.id)
     return Cancelled("already_started" if job.state == State.RUNNING else "pending", job.id)
 
 
 def cancel_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
-    """Cancels unfinished jobs. None of them may be a fan-out, or an item that one holds back."""
+    """Cancels unfinished jobs, given as brief rows."""
+    work.require_exclusive()
+    held_items = collections.defaultdict(list)
+    others = []
+    for job in rows:
+        is_unreleased_step = job.run_id is not None and job.phase == PHASE_UNRELEASED
+        if is_unreleased_step and job.state == State.RUNNING:
+            _cancel_fan_out(work, job)
+        elif is_unreleased_step and job.state == State.WAITING and job.item is not None:
+            held_items[FanOut(job.run_id, job.step)].append(job.id)
+        else:
+            others.append(job)
+    for fan_out, ids in held_items.items():
+        fan_outs.cancel_held_items(work, fan_out, ids)
+    _cancel_plain_jobs(work, others)
+
+
+def _cancel_plain_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
     apply(work, CANCEL, [job.id for job in rows if job.state in IN_THE_STORE], CANCELLED)
     released = [job for job in rows if job.state not in IN_THE_STORE]
     notices.announce(work, [Notice(JOB, job.id, job.generation) for job in released])
@@ -59,6 +72,8 @@ def cancel_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
 
 
 def cancel_run(work: UnitOfWork, run_id: str) -> Cancelled:
+    """The run stays `running` until all of its jobs have ended. None is started meanwhile."""
+    work.require_exclusive()
     run = stored_runs.get(work.connection, run_id)
     if run.state == State.WAITING:  # A tick that waits for the one before it.
         runs.end(work, run, State.CANCELLED)
@@ -66,38 +81,51 @@ def cancel_run(work: UnitOfWork, run_id: str) -> Cancelled:
     if run.state != State.RUNNING:
         return Cancelled("already_finished", run_id)
 
-    in_store, in_broker, fanned_out, in_workers = [], [], [], []
-    for job in stored_runs.unfinished_jobs(work.connection, run_id):
-        if job.state in IN_THE_STORE:
-            in_store.append(job.id)
-        elif job.state in IN_THE_BROKER:
-            in_broker.append(job.id)
-        elif job.phase == PHASE_UNRELEASED:
-            fanned_out.append(job.id)
-        else:
-            in_workers.append(job.id)
-
     stored_runs.update(work.connection, run_id, verdict=str(State.CANCELLED))
-    apply(work, CANCEL, in_store, CANCELLED)
-    apply(work, CANCEL_FAN_OUT, fanned_out, CANCELLED)
-    _cancel_in_broker(work, in_broker)
     outcome: CancelOutcome = "cancelled"
-    if in_broker or in_workers:
+    if stored_runs.running_jobs(work.connection, run_id, 1, fan_outs=False):
+        outcome = "already_started"
+    elif stored_runs.jobs_in(work.connection, run_id, IN_THE_BROKER, 1):
+        outcome = "pending"
+    # The clock or a limit may release a job before its slice comes, so a large run needs a notice.
+    most = work.budget.slice_rows
+    is_large = len(stored_runs.jobs_in(work.connection, run_id, IN_THE_STORE, most)) == most
+    if outcome != "cancelled" or is_large:
         notices.announce(work, [Notice(RUN, run_id, run.generation)])
-        outcome = "already_started" if in_workers else "pending"
-    runs.end_if_fully_cancelled(work, run)
+    if not run.unprepared:  # Or else this follows once its steps are written.
+        cancel_jobs_of_run(work, run, of_run(Kind.CANCEL_RUN, run))
     return Cancelled(outcome, run_id)
 
 
+def cancel_jobs_of_run(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    work.require_exclusive()
+    connection, most = work.connection, work.budget.slice_rows
+    in_store = stored_runs.jobs_in(connection, run.id, IN_THE_STORE, most)
+    in_broker = stored_runs.jobs_in(connection, run.id, IN_THE_BROKER, most)
+    fanned_out = stored_runs.running_jobs(connection, run.id, most, fan_outs=True)
+    apply(work, CANCEL, in_store, CANCELLED)
+    apply(work, CANCEL_FAN_OUT, fanned_out, CANCELLED)
+    _cancel_in_broker(work, in_broker)
+    if most in (len(in_store), len(in_broker), len(fanned_out)):
+        work.todo.append(continuation)
+    else:
+        runs.end_if_fully_cancelled(work, run)
+
+
 def _cancel_fan_out(work: UnitOfWork, job: Row) -> None:
-    """Cancels the items. The fan-out itself ends when they have."""
-    fan_out = FanOut(job.run_id, job.step)
-    steps.request_cancel(work.connection, job.id)
-    items = steps.unfinished_items(work.connection, fan_out)
-    held = [item.id for item in items if item.phase == PHASE_UNRELEASED]
-    fan_outs.cancel_held_items(work, fan_out, held)
-    others = [item.id for item in items if item.phase != PHASE_UNRELEASED]
-    cancel_jobs(work, jobs.get(work.connection, others))
+    """Has the items cancelled. The fan-out itself ends when they have."""
+    steps.request_cancel(work.connection, FanOut(job.run_id, job.step))
+    run = stored_runs.get(work.connection, job.run_id)
+    work.todo.append(of_run(Kind.CANCEL_ITEMS, run, step=job.step))
+
+
+def cancel_items(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    fan_out, first = FanOut(run.id, str(continuation.step)), continuation.cursor
+    end = first + work.budget.slice_rows
+    items = steps.items_in_range(work.connection, fan_out, UNFINISHED_STATES, first, end)
+    cancel_jobs(work, jobs.get(work.connection, list(items.values())))
+    if steps.has_unfinished_items_from(work.connection, fan_out, end):
+        work.todo.append(continuation.then(cursor=end))
 
 
 def _cancel_in_broker(work: UnitOfWork, ids: Sequence[str]) -> None:

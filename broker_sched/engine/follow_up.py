@@ -1,46 +1,170 @@
-"""Finishes a unit of work: what follows from the jobs that ended and the permits that freed."""
+"""Finishes a unit of work: runs the continuations that it has made, and stores those left over."""
 
 import collections
+import logging
+from collections.abc import Callable
 
-from broker_sched.engine import admission, limits
+from broker_sched.engine import admission, cancel, limits, retention
+from broker_sched.engine.isolation import blame
 from broker_sched.engine.schedules import ticks
-from broker_sched.engine.unit_of_work import UnitOfWork
-from broker_sched.engine.workflows import runs
-from broker_sched.store.queries import jobs, timers
+from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
+from broker_sched.engine.workflows import fan_outs, preparing, runs, steps
+from broker_sched.model import codec
+from broker_sched.model.continuation import RUN, Continuation, Kind, subject
+from broker_sched.model.states import State
+from broker_sched.store.queries import continuations, jobs, set_aside
+from broker_sched.store.queries import runs as stored_runs
+from broker_sched.store.sql import Row, chunks
 
-_MOST_ROUNDS = 100
+log = logging.getLogger("broker_sched.server")
+
+_MOST_SUBJECTS = 50
+_ROWS_PER_CONTINUATION = 5
+
+_HANDLERS: dict[Kind, Callable[[UnitOfWork, Continuation], None]] = {
+    Kind.GRANT_PERMITS: limits.grant,
+    Kind.ANSWER_DUPLICATES: admission.answer_duplicates,
+    Kind.FIRE_MISSED_TICKS: ticks.fire_missed,
+    Kind.END_TICK: ticks.tick_ended,
+    Kind.CANCEL_TICKS: ticks.cancel_ticks,
+    Kind.REMOVE_RUN: retention.remove_rest_of_run,
+}
+
+_RunHandler = Callable[[UnitOfWork, Row, Continuation], None]
+_PREPARING: dict[Kind, _RunHandler] = {
+    Kind.STORE_STEPS: preparing.store_steps,
+    Kind.REOPEN_STEPS: preparing.reopen_steps,
+    Kind.COUNT_PARENTS: preparing.count_parents,
+}
+_RUNNING: dict[Kind, _RunHandler] = {
+    Kind.FIND_READY_STEPS: runs.begin,
+    Kind.START_STEPS: steps.start_named,
+    Kind.COUNT_ENDED_JOBS: runs.jobs_ended,
+    Kind.TELL_CHILDREN: steps.tell_children,
+    Kind.MAKE_ITEMS: fan_outs.make_items,
+    Kind.START_HELD_ITEMS: fan_outs.start_held_items,
+    Kind.CANCEL_ITEMS: cancel.cancel_items,
+    Kind.CANCEL_RUN: cancel.cancel_jobs_of_run,
+}
+
+
+class _SubjectFailed(Exception):
+    def __init__(self, its_subject: str, cause: str) -> None:
+        self.subject = its_subject
+        self.cause = cause
 
 
 def finish(work: UnitOfWork) -> None:
-    """Runs before every commit. One round may end more jobs, so it repeats until none is left."""
-    for _ in range(_MOST_ROUNDS):
-        if not _has_more(work):
-            return
-        _close_jobs(work)
-        while work.ended_ticks:
-            schedule, tick = work.ended_ticks.pop()
-            ticks.tick_ended(work, schedule, tick)
-        limits.grant(work)
-    # Skipping a very long chain must not hold up the tracker, so the clock goes on with it.
-    timers.set_due_at(work.connection, work.jobs_to_close, work.wake_clock_at(work.now))
+    """Runs before every commit. A subject whose continuation fails is set aside."""
+    failed: dict[str, str] = {}
+    while work.todo or work.jobs_to_close or work.changed_limits:
+        try:
+            with work.savepoint():
+                left = _run_within_budget(work, set(failed))
+        except _SubjectFailed as failure:
+            failed[failure.subject] = failure.cause
+        else:
+            continuations.add(work.connection, left)
+            work.has_left_work |= bool(left)
+    for its_subject, cause in failed.items():
+        log.error("%r cannot go on, and is set aside: %s", its_subject, cause)
+        set_aside.add(work.connection, its_subject, cause)
 
 
-def _has_more(work: UnitOfWork) -> bool:
-    return bool(
-        work.jobs_to_close or work.ended_ticks or work.changed_limits or work.changed_wait_queues
-    )
+@concurrent
+def resume(work: UnitOfWork, after: str = "") -> str | None:
+    """Goes on with stored continuations, taking their subjects in turn from `after` on.
+
+    Returns the last subject that it worked on, or None if it found no work that it could lock.
+    """
+    last = None
+    while last is None or not work.budget.is_spent:
+        its_subject = continuations.claim_next(work.connection, after if last is None else last)
+        if its_subject is None:
+            break
+        work.note_locked(its_subject)
+        last = its_subject
+        work.budget.spend(_ROWS_PER_CONTINUATION)
+        if continuation := continuations.take_first(work.connection, its_subject):
+            work.todo.append(continuation)
+            finish(work)
+    return last
+
+
+def _run_within_budget(work: UnitOfWork, skipped: set[str]) -> list[Continuation]:
+    """Runs round after round, since each may make more to do. Returns what is left."""
+    left = []
+    has_begun = False
+    while round_ := _next_round(work):
+        locked: set[str] = set()
+        for chunk in chunks(round_, _MOST_SUBJECTS):
+            # The first always runs, so that a slow database still makes progress.
+            if not (work.budget.is_spent and has_begun):
+                locked = work.try_to_lock({each.subject for each in chunk} - skipped)
+            for each in chunk:
+                may_run = each.subject in locked and not (work.budget.is_spent and has_begun)
+                if may_run and _run(work, each):
+                    has_begun = True
+                else:
+                    left.append(each)
+    return left
+
+
+def _next_round(work: UnitOfWork) -> list[Continuation]:
+    _close_jobs(work)
+    round_ = work.todo + limits.take_changes(work)
+    work.todo = []
+    return round_
+
+
+def _run(work: UnitOfWork, continuation: Continuation) -> bool:
+    """Does one slice. Returns False if the continuation must wait for others of its subject."""
+    work.budget.spend(_ROWS_PER_CONTINUATION)
+    try:
+        if handler := _HANDLERS.get(continuation.kind):
+            handler(work, continuation)
+            return True
+        return _continue_run(work, continuation)
+    except Exception as error:
+        cause = blame(work, error)
+        log.debug("%s of %r failed", continuation.kind, continuation.subject, exc_info=True)
+        raise _SubjectFailed(continuation.subject, cause) from error
+
+
+def _continue_run(work: UnitOfWork, continuation: Continuation) -> bool:
+    run = stored_runs.find(work.connection, continuation.name)
+    # After a restore, a job may belong to a run or a generation that the store has never seen.
+    if run is None or run.generation != continuation.generation or run.state != State.RUNNING:
+        return True
+    if handler := _PREPARING.get(continuation.kind):
+        handler(work, run, continuation)
+    elif run.unprepared:
+        return False
+    elif run.verdict == State.CANCELLED and continuation.kind is not Kind.CANCEL_RUN:
+        runs.end_if_fully_cancelled(work, run)
+    else:
+        _RUNNING[continuation.kind](work, run, continuation)
+    return True
 
 
 def _close_jobs(work: UnitOfWork) -> None:
-    """Carries out `Effect.CLOSE`: tells each ended job's duplicates, run or schedule."""
+    """Carries out `Effect.CLOSE`: has each ended job's duplicates, run or schedule told."""
     ids, work.jobs_to_close = set(work.jobs_to_close), []
     ended = jobs.close_if_ended(work.connection, ids)
-    admission.answer_duplicates(work, [job.id for job in ended if job.key is not None])
+    admission.note_ended(work, [job.id for job in ended if job.key is not None])
     by_run = collections.defaultdict(list)
     for job in ended:
-        if job.run_id is not None:
-            by_run[job.run_id].append(job)
+        if job.run_id is not None and job.step is not None:
+            by_run[job.run_id, job.generation].append(steps.EndedJob.of(job))
         elif job.schedule is not None:
-            work.ended_ticks.append((job.schedule, job.tick))
-    for run_id, its_jobs in by_run.items():
-        runs.jobs_ended(work, run_id, its_jobs)
+            runs.note_tick_ended(work, job.schedule, job.tick)
+    work.todo += [
+        Continuation(
+            subject=subject(RUN, run_id),
+            kind=Kind.COUNT_ENDED_JOBS,
+            generation=generation,
+            data=codec.encode(chunk),
+        )
+        for (run_id, generation), its_jobs in by_run.items()
+        for chunk in chunks(its_jobs, work.budget.slice_rows)
+    ]

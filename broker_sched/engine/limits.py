@@ -3,44 +3,61 @@
 A job takes all of its permits or none, so jobs cannot deadlock. Jobs that need the same permits
 share one wait queue, which waits at whichever limit stops it. When a permit frees, only the first
 job of each wait queue at that limit has to be compared.
+
+Anybody may free a permit or join a wait queue. To take permits, or to move a wait queue, a
+transaction must have locked all the limits that the wait queue needs.
 """
+
+import msgspec
 
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.model import codec
+from broker_sched.model.continuation import LIMIT, Continuation, Kind, subject
 from broker_sched.model.limits import read_permits
 from broker_sched.model.transitions import WAKE
 from broker_sched.store.queries import jobs, permits
 from broker_sched.store.queries.permits import Position, WaitQueue
-from broker_sched.store.sql import Row
+from broker_sched.store.sql import chunks
 
-_MOST_AT_ONCE = 500
+_MOST_PLACED = 25
+_ROWS_PER_WAIT_QUEUE = 10
 
-
-def grant(work: UnitOfWork) -> None:
-    """Releases the jobs for which this unit of work has made room."""
-    _place_changed_wait_queues(work)
-    taken: dict[str, int] = {}
-    while work.changed_limits:
-        _grant_limit(work, work.changed_limits.pop(), taken)
+_read_wait_queues = msgspec.json.Decoder(list[tuple[str, bytes]]).decode
 
 
-def _place_changed_wait_queues(work: UnitOfWork) -> None:
-    """A new job may be its wait queue's first, so that queue starts over at its first limit."""
-    for name, needs in work.changed_wait_queues.items():
+def take_changes(work: UnitOfWork) -> list[Continuation]:
+    """A continuation for each limit that this unit of work has changed so far."""
+    changed, work.changed_limits = work.changed_limits, {}
+    return [
+        Continuation(subject=subject(LIMIT, key), kind=Kind.GRANT_PERMITS, data=codec.encode(part))
+        # Those with new jobs come first, since these may outrank the jobs that wait elsewhere.
+        for key, wait_queues in sorted(changed.items(), key=lambda item: not item[1])
+        for part in list(chunks(wait_queues.items(), _MOST_PLACED)) or [[]]
+    ]
+
+
+def grant(work: UnitOfWork, continuation: Continuation) -> None:
+    """Serves the wait queues at one limit until it is full, or the budget is spent."""
+    limit_key = continuation.name
+    # A new job may be its wait queue's first, so that queue starts over at its first limit.
+    for name, needs in _read_wait_queues(continuation.data):
+        work.budget.spend(_ROWS_PER_WAIT_QUEUE)
         if first := next(permits.waiting_jobs(work.connection, name), None):
-            head, _ = first
-            limit_key = read_permits(needs)[0].key
-            permits.save_wait_queue(work.connection, WaitQueue(name, limit_key, head, needs))
-            work.changed_limits.add(limit_key)
-    work.changed_wait_queues.clear()
+            permits.save_wait_queue(work.connection, WaitQueue(name, limit_key, first[0], needs))
 
-
-def _grant_limit(work: UnitOfWork, limit_key: str, taken: dict[str, int]) -> None:
-    """Serves the wait queues at one limit until it is full. `taken` caches the permits in use."""
+    taken: dict[str, int] = {}
     while queues := permits.first_two_wait_queues(work.connection, limit_key):
+        if taken and work.budget.is_spent:  # Not before the first, so that it makes progress.
+            work.todo.append(continuation.then(data=b"[]"))
+            return
         queue = queues[0]
+        needed = read_permits(queue.needs)
+        subjects = {subject(LIMIT, permit.key) for permit in needed}
+        if work.try_to_lock(subjects) != subjects:
+            work.require_exclusive()  # Or two servers could keep each other out for good.
         free = {}
-        for permit in read_permits(queue.needs):
+        for permit in needed:
             if permit.key not in taken:
                 taken[permit.key] = permits.count_taken(work.connection, permit.key)
             free[permit.key] = permit.count - taken[permit.key]
@@ -49,25 +66,30 @@ def _grant_limit(work: UnitOfWork, limit_key: str, taken: dict[str, int]) -> Non
         tightest = min(free, key=free.__getitem__)
         if free[tightest] <= 0:  # Another limit stops this wait queue, so it waits there now.
             permits.save_wait_queue(work.connection, queue._replace(limit_key=tightest))
-            continue
-        runner_up = queues[1].head if len(queues) > 1 else None
-        granted = _serve(work, queue, min(free[tightest], _MOST_AT_ONCE), runner_up)
-        for key in free:
-            taken[key] += granted
+        else:
+            runner_up = queues[1].head if len(queues) > 1 else None
+            granted = _serve(work, queue, min(free[tightest], work.budget.slice_rows), runner_up)
+            for key in free:
+                taken[key] += granted
+        work.budget.spend(_ROWS_PER_WAIT_QUEUE)
 
 
 def _serve(work: UnitOfWork, queue: WaitQueue, room: int, runner_up: Position | None) -> int:
     """Releases up to `room` jobs that come before `runner_up`, and returns how many."""
-    chosen: list[Row] = []
+    chosen: list[str] = []
+    size = 0
     for position, row in permits.waiting_jobs(work.connection, queue.name):
-        if len(chosen) == room or (runner_up is not None and position > runner_up):
+        is_full = len(chosen) == room or size > work.budget.slice_bytes
+        if is_full or (runner_up is not None and position > runner_up):
             permits.save_wait_queue(work.connection, queue._replace(head=position))
             break
-        chosen.append(row)
+        chosen.append(row.id)
+        size += row.size
     else:
         permits.remove_wait_queue(work.connection, queue.name)
-    permits.take(work.connection, chosen, read_permits(queue.needs))
-    granted = jobs.load(work.connection, [row.id for row in chosen])
+    # Another server's clock may have let one expire meanwhile.
+    granted = [job for job in jobs.load(work.connection, chosen) if job.blocked_on == queue.name]
+    permits.take(work.connection, granted, read_permits(queue.needs))
     for job in granted:
         job.has_permits = True
     apply(work, WAKE, granted)

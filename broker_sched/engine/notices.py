@@ -17,6 +17,7 @@ _KEY = "key"
 
 
 def announce(work: UnitOfWork, made: Sequence[Notice]) -> None:
+    work.require_exclusive()  # Or a job that another server is admitting could miss its cancel.
     notices.save(work.connection, made, work.now)
     _send(work, made)
 
@@ -45,10 +46,16 @@ def set_queue_paused(work: UnitOfWork, queue: str, is_paused: bool) -> None:
     announce(work, [Notice(QUEUE, queue, version, is_paused)])
 
 
-def repeat(work: UnitOfWork) -> None:
-    """Forgets the cancels that are done with, and repeats the rest before the stream drops them."""
-    notices.remove_unneeded_before(work.connection, work.now - KEPT_SECONDS)
-    _send(work, notices.still_needed(work.connection))
+def repeat(work: UnitOfWork, after: Subject = ("", "")) -> Subject | None:
+    """Forgets the cancels that are done with, and repeats the rest before the stream drops them.
+
+    It handles one page, and returns where the next begins, if there is one.
+    """
+    rows = notices.page(work.connection, after, 2 * work.budget.slice_rows)
+    done = [row for row in rows if not row.matters and row.made_at < work.now - KEPT_SECONDS]
+    notices.remove(work.connection, [(row.kind, row.name) for row in done])
+    _send(work, [Notice(r.kind, r.name, r.version, r.is_on) for r in rows if r.matters])
+    return (rows[-1].kind, rows[-1].name) if rows else None
 
 
 def _subjects_of(job: PendingJob) -> list[Subject]:
@@ -63,4 +70,5 @@ def _subjects_of(job: PendingJob) -> list[Subject]:
 
 def _send(work: UnitOfWork, made: Sequence[Notice]) -> None:
     for chunk in chunks([notice for notice in made if notice.kind != _KEY]):
-        work.messages.append(persistent(work.names.notices, "", codec.encode(Notices(chunk))))
+        body = codec.encode(Notices(chunk, made_at=work.now))
+        work.messages.append(persistent(work.names.notices, "", body))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker_sched.engine import admission
-from broker_sched.engine.transitions import apply
-from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.engine.transitions import apply_reported
+from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
 from broker_sched.model.rank import Rank
 from broker_sched.model.states import State
-from broker_sched.model.transitions import PUBLISH, REPORTED
+from broker_sched.model.transitions import may_replace
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.message import Message
 from broker_sched.store.queries import jobs
@@ -20,6 +20,7 @@ Record = Copy | Report | DeadLetter | PendingJob | Message
 """A `PendingJob` is to be admitted, and a `Message` is a reply to be sent with the commit."""
 
 
+@concurrent
 def record(work: UnitOfWork, records: Sequence[Record]) -> None:
     by_kind: dict[type, list[Any]] = defaultdict(list)
     for each in records:
@@ -34,8 +35,7 @@ def record(work: UnitOfWork, records: Sequence[Record]) -> None:
     from_broker = [letter for letter in letters if letter.event.error is not None]
     work.ended_by_server += _not_yet_counted(work, from_broker)
 
-    apply(work, PUBLISH, by_kind[Copy])
-    _apply_reports(work, [*reports, *letters])
+    apply_reported(work, by_kind[Copy], [*reports, *letters])
     jobs.add_failed_attempts(work.connection, [end for end in ends if _is_failure(end.event)])
     jobs.keep_letters_if_failed(work.connection, letters)
     # Admission changes its jobs, and this transaction may be tried again.
@@ -43,36 +43,29 @@ def record(work: UnitOfWork, records: Sequence[Record]) -> None:
     work.messages += by_kind[Message]
 
 
-def _apply_reports(work: UnitOfWork, reports: Sequence[Report | DeadLetter]) -> None:
-    by_state: dict[State, list[Report | DeadLetter]] = {state: [] for state in REPORTED}
-    for report in reports:
-        by_state[report.event.state].append(report)
-    for state, alike in by_state.items():
-        apply(work, REPORTED[state], alike)
-
-
 def _is_failure(end: Event) -> bool:
     return end.reason is not None and end.state in (State.RETRYING, State.FAILED)
 
 
 def _not_yet_counted(work: UnitOfWork, ends: Sequence[Report | DeadLetter]) -> list[Event]:
-    """Leaves out the ends that were committed before. Only a redelivery can be one."""
-    events = [end.event for end in ends if not end.is_redelivered]
-    if len(events) == len(ends):
-        return events
-    redelivered = [end for end in ends if end.is_redelivered]
-    rows = jobs.get(work.connection, {end.event.id for end in redelivered})
-    ranks = {row.id: Rank(row.generation, row.attempt, row.phase) for row in rows}
-    retried = {end.event.id for end in redelivered if end.event.state is State.RETRYING}
+    """Leaves out the ends of attempts that were counted before.
+
+    A message may come twice, and after a fault so may the attempt itself.
+    """
+    rows = jobs.get_if_ended(work.connection, {end.event.id for end in ends})
+    known = {r.id: (State(r.state), Rank(r.generation, r.attempt, r.phase)) for r in rows}
+    retried = {end.event.id for end in ends if end.event.state is State.RETRYING}
     failures = jobs.recorded_failures(work.connection, retried)
-    for end in redelivered:
+    events = []
+    for end in ends:
         event = end.event
         if event.state is State.RETRYING:
-            # Another server may have recorded a later attempt first, so the rank proves nothing.
-            is_new = (event.id, event.generation, event.attempt) not in failures
-        else:
-            rank = Rank(event.generation, event.attempt, end.phase)
-            is_new = event.id not in ranks or ranks[event.id] < rank
-        if is_new:
+            # A later attempt may have been recorded first, so the rank proves nothing.
+            attempt = event.id, event.generation, event.attempt
+            if attempt not in failures:
+                failures.add(attempt)
+                events.append(event)
+        elif event.id not in known or may_replace(*known[event.id], end.rank):
+            known[event.id] = event.state, end.rank
             events.append(event)
     return events

@@ -9,6 +9,7 @@ import hashlib
 from broker_sched.amqp.forwarding import forwarded, unpack_properties
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.job import identify
+from broker_sched.model.limits import read_permits
 from broker_sched.model.rank import PHASE_UNRELEASED, phase_of_restart, restarts_in
 from broker_sched.model.transitions import AWAIT_PERMITS, EXPIRE, RELEASE, SCHEDULE, Transition
 from broker_sched.protocol import message as messages
@@ -52,7 +53,12 @@ def join_wait_queue(work: UnitOfWork, job: PendingJob) -> None:
     """Puts the job with those that need the same permits. `limits.grant` wakes it."""
     assert job.needs is not None
     job.blocked_on = hashlib.sha256(job.needs).hexdigest()[:32]
-    work.changed_wait_queues[job.blocked_on] = job.needs
+    note_wait_queue(work, job.blocked_on, job.needs)
+
+
+def note_wait_queue(work: UnitOfWork, name: str, needs: bytes) -> None:
+    """Has a wait queue looked at again, beginning with its first limit."""
+    work.note_changed_limit(read_permits(needs)[0].key)[name] = needs
 
 
 def job_message(work: UnitOfWork, job: PendingJob) -> Message:

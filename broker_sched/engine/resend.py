@@ -1,5 +1,7 @@
 """Sends jobs again whose messages the broker has lost."""
 
+from collections.abc import Sequence
+
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.priority import from_property
@@ -11,11 +13,13 @@ from broker_sched.store.sql import ids_within
 
 
 def resend_some(work: UnitOfWork, snapshot: Snapshot) -> int:
-    """Resends as many unchanged jobs as fit in memory, and returns how many.
+    """Resends as many unchanged jobs as fit in memory, and returns how many."""
+    rows = lost_jobs.unchanged_since(work.connection, snapshot)
+    return resend(work, ids_within([(row.id, row.size) for row in rows]))
 
-    It is the same attempt that is sent again, so a job keeps any permits that it holds.
-    """
-    ids = ids_within(lost_jobs.unchanged_since(work.connection, snapshot))
+
+def resend(work: UnitOfWork, ids: Sequence[str]) -> int:
+    """Sends the same attempt again, so a job keeps any permits that it holds."""
     lost = jobs.load(work.connection, ids)
     holders = {(p.job_id, p.generation, p.attempt) for p in permits.held_by(work.connection, ids)}
     for job in lost:

@@ -1,32 +1,52 @@
 """Acts on whatever is due, and gives a scheduled job another time."""
 
+import logging
+from collections.abc import Sequence
+
+from broker_sched.engine.isolation import isolate
 from broker_sched.engine.schedules import ticks
 from broker_sched.engine.transitions import apply
-from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
+from broker_sched.model.continuation import JOB, subject
 from broker_sched.model.errors import JobNotFound, RequestFailed
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.times import read_time
 from broker_sched.model.transitions import WAKE
 from broker_sched.protocol.requests import MoveJob
-from broker_sched.store.queries import jobs, permits, timers
+from broker_sched.store.queries import jobs, permits, set_aside, timers
 
-_MOST_JOBS = 1000
+log = logging.getLogger("broker_sched.server")
 
 
-def run_due(work: UnitOfWork, missed_before: float) -> None:
-    """Wakes due jobs, frees rate permits and fires ticks. See `fire_due` for `missed_before`."""
+@concurrent
+def run_due(work: UnitOfWork, missed_before: float) -> bool:
+    """Wakes due jobs, frees rate permits and fires ticks. See `fire_due` for `missed_before`.
+
+    Returns False if it changed no job, as when another server has locked all that is due.
+    """
     times = timers.next_times(work.connection)
     _wake_jobs(work, [priority for priority, at in times.job_by_priority.items() if at <= work.now])
     if times.permit <= work.now:
-        work.changed_limits |= permits.free_due(work.connection, work.now)
+        for key in permits.free_due(work.connection, work.now, work.budget.slice_rows):
+            work.note_changed_limit(key)
     if times.tick <= work.now:
         ticks.fire_due(work, missed_before)
+    return work.budget.is_touched or bool(work.changed_limits or work.todo)
 
 
 def _wake_jobs(work: UnitOfWork, priorities: list[int]) -> None:
-    ids = timers.due_jobs(work.connection, priorities, work.now, _MOST_JOBS)
+    def set_job_aside(job_id: str, cause: str) -> None:
+        log.error("job %r cannot be woken, and is set aside: %s", job_id, cause)
+        timers.set_due_at(work.connection, [job_id], None)
+        set_aside.add(work.connection, subject(JOB, job_id), cause)
+
+    ids = timers.due_jobs(work.connection, priorities, work.now, 2 * work.budget.slice_rows)
+    isolate(work, ids, lambda some: _wake(work, some), set_job_aside)
+
+
+def _wake(work: UnitOfWork, ids: Sequence[str]) -> None:
     due = jobs.load(work.connection, ids)
-    # A final job is due only because an earlier unit of work left its closing to the clock.
+    # A final job is due only because a server of release 0.1 left its closing to the clock.
     ended = [job.id for job in due if job.state in FINAL_STATES]
     timers.set_due_at(work.connection, ended, None)
     work.jobs_to_close += ended

@@ -1,6 +1,7 @@
 """Changes the state of jobs. No other code does.
 
-`model.transitions` says which changes exist and what follows from each. `apply` carries one out.
+`model.transitions` says which changes exist and what follows from each. `apply` carries one out,
+and `apply_reported` carries out those that the broker and the workers report.
 """
 
 from collections import defaultdict
@@ -12,13 +13,13 @@ from broker_sched.engine import release
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model.outcome import EXPIRED, Outcome
 from broker_sched.model.states import State
-from broker_sched.model.transitions import EXPIRE, Effect, Transition
+from broker_sched.model.transitions import EXPIRE, PUBLISH, REPORTED, Effect, Transition
 from broker_sched.protocol.events import Event
 from broker_sched.store.queries import job_states, permits
 from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
 
-Jobs = Sequence[str] | Sequence[PendingJob] | Sequence[Copy] | Sequence[Report | DeadLetter]
-"""The ids of stored jobs, whole jobs, or what the tracker has read about jobs."""
+Jobs = Sequence[str] | Sequence[PendingJob]
+"""The ids of stored jobs, or whole jobs."""
 
 _NO_OUTCOME = Outcome()
 
@@ -46,12 +47,27 @@ def apply(
     """
     if not jobs:
         return
-    effects = transition.effects
-    if Effect.ADVANCE in effects:
+    if Effect.ADVANCE in transition.effects:
         _advance(work, transition, jobs)
-        return
+    else:
+        _take_effect(work, transition, _write(work, transition, jobs, outcome))
 
-    changed = _write(work, transition, jobs, outcome)
+
+def apply_reported(
+    work: UnitOfWork, copies: Sequence[Copy], reports: Sequence[Report | DeadLetter]
+) -> None:
+    """Like `apply`, for `PUBLISH` and the transitions that the reports stand for, in one write."""
+    job_states.record(work.connection, PUBLISH, copies, reports, work.now)
+    # Also the reports that came too late for the row: their attempts have ended too.
+    by_state: dict[State, list[Event]] = defaultdict(list)
+    for report in reports:
+        by_state[report.event.state].append(report.event)
+    for state, events in by_state.items():
+        _take_effect(work, REPORTED[state], _Changed(events=events))
+
+
+def _take_effect(work: UnitOfWork, transition: Transition, changed: _Changed) -> None:
+    effects = transition.effects
     if Effect.SEND in effects:
         work.messages += [release.job_message(work, job) for job in changed.pending]
     if Effect.UPDATE_PERMITS in effects:
@@ -85,14 +101,8 @@ def _write(
     work: UnitOfWork, transition: Transition, jobs: Sequence[Any], outcome: Outcome
 ) -> _Changed:
     """Stores the new state, with the guard that suits the form in which the jobs came."""
+    work.budget.spend(len(jobs))
     match jobs[0]:
-        case Copy():
-            job_states.insert_if_absent(work.connection, jobs)
-            return _Changed()
-        case Report() | DeadLetter():
-            job_states.upsert_if_newer(work.connection, jobs, work.now)
-            # Also the reports that came too late for the row: their attempts have ended too.
-            return _Changed(events=[report.event for report in jobs])
         case PendingJob() if transition.target.is_final:
             for job in jobs:
                 job.state = job.state or State.WAITING
@@ -105,12 +115,15 @@ def _write(
 
 
 def _save(work: UnitOfWork, transition: Transition, jobs: Sequence[PendingJob]) -> _Changed:
-    """Writes whole jobs. Two effects are columns of the row, so they come before the write."""
+    """Writes whole jobs. Some effects are columns of the row, so they come before the write."""
     sets_timer = Effect.SET_TIMER in transition.effects
     joins_wait_queue = Effect.JOIN_WAIT_QUEUE in transition.effects
+    released_at = work.now if Effect.SEND in transition.effects else None
     for job in jobs:
         _check_source(transition, job)
         job.state = transition.target
+        job.released_at = released_at
+        work.budget.spend(0, len(job.body or b""))
         if sets_timer:
             release.set_timer(work, job)
         if joins_wait_queue:
@@ -137,6 +150,7 @@ def _update(
             reason=outcome.reason,
             error=outcome.error,
             admitted=True,
+            granted=True,
             traceparent=row.traceparent,
         )
         for row in rows
@@ -162,6 +176,6 @@ def _update_permits(work: UnitOfWork, events: Sequence[Event]) -> None:
             timed.append((permit, work.wake_clock_at(work.now + permit.period)))
         elif attempt in ended:
             freed.append(permit)
-            work.changed_limits.add(permit.key)
+            work.note_changed_limit(permit.key)
     permits.free(work.connection, freed)
     permits.free_at(work.connection, timed)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from broker_sched.engine.transitions import apply
-from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
 from broker_sched.model.transitions import FIND_WORKER, LOSE_WORKER
 from broker_sched.protocol.fleet import Heartbeat
 from broker_sched.store.queries import workers
 
 
+@concurrent
 def record_heartbeats(work: UnitOfWork, beats: Sequence[tuple[Heartbeat, float]]) -> None:
     """Stores heartbeats, each with the time of its arrival."""
     workers.save(work.connection, beats)
-    for beat, _ in beats:
-        apply(work, FIND_WORKER, workers.jobs_presumed_lost(work.connection, beat))
+    apply(work, FIND_WORKER, workers.jobs_presumed_lost(work.connection, [b for b, _ in beats]))
 
 
 def requeue_jobs_of_lost_workers(work: UnitOfWork) -> int:
-    """Shows the jobs of silent workers as queued, and returns how many there were."""
-    ids = workers.jobs_of_lost_workers(work.connection)
+    """Shows some jobs of silent workers as queued, and returns how many there were."""
+    ids = workers.jobs_of_lost_workers(work.connection, most=4 * work.budget.slice_rows)
     apply(work, LOSE_WORKER, ids)
     return len(ids)

@@ -28,6 +28,7 @@ def remove_namespace(url: str, namespace: str, queues: Iterable[str]) -> None:
                     await channel.call(channel.pika.queue_delete, item.name)
                 elif isinstance(item, Exchange):
                     await channel.call(channel.pika.exchange_delete, item.name)
+            await channel.call(channel.pika.exchange_delete, Names(namespace).marker)
             with contextlib.suppress(ConnectionLost):  # A server may still hold it exclusively.
                 await channel.call(channel.pika.queue_delete, Names(namespace).server)
         finally:

@@ -83,6 +83,9 @@ def read_job(body: bytes, max_size: int) -> Job:
 
 def check_fields(job: Job) -> None:
     """Checks what the types cannot, and brings each field into its one spelling."""
+    for field, name in (("task", job.task), ("id", job.id), ("key", job.key)):
+        if name is not None and "\0" in name:  # PostgreSQL cannot store it.
+            raise ValueError(f"its {field} contains the character NUL")
     if type(job.priority) is str:
         job.priority = read_priority(job.priority)
     if job.queue is not None:
@@ -123,6 +126,8 @@ def identify(body: bytes, message_id: str | bytes | None) -> tuple[str | None, s
 
 def id_from_property(message_id: str | bytes | None) -> str | None:
     """The job id that an AMQP `message_id` stands for. A binary one is written in hex."""
+    if isinstance(message_id, str) and "\0" in message_id:
+        message_id = message_id.encode()
     if isinstance(message_id, bytes):
         return message_id.hex()[:LONGEST_NAME]
     return message_id or None
@@ -154,4 +159,4 @@ def _outline(body: bytes) -> _Outline:
 
 
 def _name(value: object) -> str | None:
-    return str(value) if is_name(value) else None
+    return str(value) if is_name(value) and "\0" not in str(value) else None

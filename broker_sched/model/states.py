@@ -47,6 +47,7 @@ class Reason(StrEnum):
     UPSTREAM_FAILED = "upstream_failed"
     NOT_NEEDED = "not_needed"
     OVERLAP = "overlap"
+    LOST = "lost"
 
 
 RETRIED_REASONS = frozenset({Reason.EXCEPTION, Reason.TIMEOUT, Reason.CRASHED})

@@ -99,7 +99,18 @@ CANCEL_IN_BACKOFF = Transition(
 )
 """The retry is so far off that every worker will have heard of the cancel by then."""
 FAIL_STEP = Transition("fail step", (_WAITING, _RUNNING), _FAILED, _ENDED_BY_SERVER, PHASE_ENDED)
-"""A step's arguments cannot be built, or its gathered results are too large."""
+"""A step's arguments cannot be built, its gathered results are too large, or its run is stuck."""
+
+# The rescuer has proof that the job's message is gone. Should a worker end the job all the same,
+# its report has the higher rank.
+
+_ENDED_BY_RESCUER = _ENDED_BY_SERVER | Effect.UPDATE_PERMITS
+
+LOSE = Transition("lose", IN_THE_BROKER, _FAILED, _ENDED_BY_RESCUER, PHASE_DEAD_LETTER)
+CONFIRM_CANCEL = Transition(
+    "confirm cancel", (_CANCELLED,), _CANCELLED, _ENDED_BY_RESCUER, PHASE_DEAD_LETTER
+)
+"""No worker will ever report on this provisional cancel."""
 
 # A step with `for_each`. It shows as running while its items run, but no worker has it.
 

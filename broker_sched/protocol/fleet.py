@@ -27,6 +27,8 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     running: list[Name]
     started_at: Time
     sent_at: Time
+    holding: list[Name] | None = None
+    """The queues of which it keeps a job without running it, or has just handed one back."""
     v: int = 1
 
 
@@ -85,6 +87,14 @@ class Stats(msgspec.Struct, kw_only=True):
     """The window in up to 60 equal parts, oldest first. The last is still filling."""
 
 
+class Stall(msgspec.Struct):
+    """A service of the server that has work, and has made no progress for this long."""
+
+    service: str
+    seconds: float
+    cause: str
+
+
 class ServerStatus(msgspec.Struct, kw_only=True):
     name: str
     version: str
@@ -97,4 +107,9 @@ class ServerStatus(msgspec.Struct, kw_only=True):
     tracker_lag: float
     """The age in seconds of the oldest copy or event that is not recorded yet."""
     set_aside: int | None
-    """Messages that could not be recorded."""
+    """How many messages, jobs, runs and schedules failed in the server. See `aside.list`."""
+    stalls: list[Stall] = []
+    refusing: list[str] = []
+    """The queues that refuse the jobs which the server has released for them."""
+    repairs: dict[str, int] = {}
+    """What this server's rescuer has repaired since its start, by kind."""

@@ -32,6 +32,22 @@ def reply(reply_to: str | bytes, correlation_id: str | bytes | None, body: bytes
     return message
 
 
+def routing_key_bytes(message: Message) -> bytes:
+    key = message.routing_key
+    return key.encode() if isinstance(key, str) else key
+
+
+def routing_key_text(key: str | bytes) -> str:
+    """A routing key as text that every database can store."""
+    text = key if isinstance(key, str) else key.decode(errors="backslashreplace")
+    return text.replace("\0", "\\x00")
+
+
+def destination(message: Message) -> str:
+    """The queue that a job goes to, or the exchange of a message with no routing key."""
+    return routing_key_text(message.routing_key) or message.exchange
+
+
 def anchor(exchange: str, queue: str) -> Message:
     """An empty message that keeps a quorum queue from forgetting the channel that publishes it.
 

@@ -23,3 +23,5 @@ class Notice(msgspec.Struct, omit_defaults=True, gc=False):
 class Notices(msgspec.Struct):
     notices: list[Notice]
     v: int = 1
+    made_at: float | None = None
+    """By the server's clock. The stream may keep a notice far longer than it holds."""

@@ -250,6 +250,32 @@ class GetStats(msgspec.Struct, forbid_unknown_fields=True):
     queue: Name | None = None
 
 
+class ListAside(msgspec.Struct, forbid_unknown_fields=True):
+    limit: PageSize = 50
+    cursor: Cursor | None = None
+
+
+class SetAside(msgspec.Struct):
+    id: str
+    """A kind and a name, such as `run 17`."""
+    cause: str
+    at: datetime
+
+
+class AsidePage(msgspec.Struct):
+    entries: list[SetAside]
+    cursor: str | None
+
+
+class ChangeAside(msgspec.Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[str], Meta(min_length=1, max_length=MOST_IDS)] | None = None
+    all: bool = False
+
+    def __post_init__(self) -> None:
+        if self.all == (self.ids is not None):
+            raise ValueError("give ids, or set all to true")
+
+
 class Operation(msgspec.Struct, frozen=True):
     params: type
     result: type
@@ -290,6 +316,9 @@ OPERATIONS = {
     "queues.list": Operation(Nothing, Queues, reads_only=True),
     "queues.pause": Operation(PickByName, QueueStatus),
     "queues.resume": Operation(PickByName, QueueStatus),
+    "aside.list": Operation(ListAside, AsidePage, reads_only=True),
+    "aside.retry": Operation(ChangeAside, Changed),
+    "aside.discard": Operation(ChangeAside, Changed),
     "workers.list": Operation(Nothing, Workers, reads_only=True),
     "server.stats": Operation(GetStats, Stats, reads_only=True),
     "server.get": Operation(Nothing, ServerStatus, reads_only=True),

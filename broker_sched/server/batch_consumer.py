@@ -15,9 +15,10 @@ from broker_sched.amqp.connection import Channel
 from broker_sched.loops import first_of, wait_for
 from broker_sched.settings import MIB
 
-_PREFETCH = 2048
+_PREFETCH = 4096
 # A commit for each copy would take more processor time than its submit does.
 _LINGER = 0.05
+_POLL_SECONDS = 0.01
 _BATCH_BYTES = 2 * MIB
 _MOST_HELD_BYTES = 8 * MIB
 
@@ -31,7 +32,6 @@ class Arrival(msgspec.Struct, gc=False):
     properties: pika.BasicProperties
     body: bytes
     at: float
-    is_redelivered: bool = False
 
 
 Handler = Callable[[list[Arrival]], Awaitable[None]]
@@ -55,7 +55,7 @@ class BatchConsumer:
     ) -> None:
         self.acks: Acks[None] = Acks(channel)
         self._channel = channel
-        self._queue = queue
+        self.queue = queue
         self._is_quorum = is_quorum
         self._lingering_exchange = lingering_exchange
         self._inbox: collections.deque[Arrival] = collections.deque()
@@ -72,10 +72,17 @@ class BatchConsumer:
 
     async def catch_up(self) -> None:
         """Returns once all that was in the queue before this call is handled."""
+        if self._is_quorum:
+            # Later messages overtake earlier ones by priority, so only an empty queue is proof.
+            while await self._channel.ready_count(self.queue):
+                self._is_urgent.set()
+                await asyncio.sleep(_POLL_SECONDS)
+            await self.flush()
+            return
         goal = math.inf
         while self._handled < goal:
             # This may count a message twice, or one that then expires: so count again when idle.
-            ready = await self._channel.ready_count(self._queue)
+            ready = await self._channel.ready_count(self.queue)
             goal = min(goal, self._received + ready)
             self._is_urgent.set()
             async with self._progress:
@@ -84,7 +91,7 @@ class BatchConsumer:
 
     async def flush(self) -> None:
         """Returns once all that the broker has sent to this consumer is handled."""
-        await self._channel.ready_count(self._queue)  # What is on its way here arrives first.
+        await self._channel.ready_count(self.queue)  # What is on its way here arrives first.
         goal = self._received
         self._is_urgent.set()
         async with self._progress:
@@ -95,10 +102,10 @@ class BatchConsumer:
         if self._is_quorum:
             # When a node dies, a quorum queue forgets a channel that has no active consumer, and
             # strands what that channel holds. So one small consumer is never cancelled.
-            await self._channel.consume(self._queue, self._on_message, 1)
+            await self._channel.consume(self.queue, self._on_message, 1)
         while True:
             self._is_full.clear()
-            consumer = await self._channel.consume(self._queue, self._on_message, _PREFETCH)
+            consumer = await self._channel.consume(self.queue, self._on_message, _PREFETCH)
             await self._is_full.wait()
             await self._channel.call(self._channel.pika.basic_cancel, consumer)
             async with self._progress:
@@ -116,7 +123,6 @@ class BatchConsumer:
                 properties=properties,
                 body=body,
                 at=time.time(),
-                is_redelivered=method.redelivered,
             )
         )
         self._received += 1
@@ -135,7 +141,8 @@ class BatchConsumer:
             if not self._is_urgent.is_set() and self._held_bytes < _BATCH_BYTES:
                 await wait_for(self._is_urgent, _LINGER)
             batch, size = [], 0
-            while self._inbox and size < _BATCH_BYTES:
+            # Half of the prefetch, so that the next batch arrives while this one is handled.
+            while self._inbox and size < _BATCH_BYTES and len(batch) < _PREFETCH // 2:
                 batch.append(self._inbox.popleft())
                 size += len(batch[-1].body)
             if not self._inbox:

@@ -15,7 +15,6 @@ from broker_sched.amqp.topology import Names
 from broker_sched.client.session import ClientSession
 from broker_sched.client.submitting import MessageBuilder
 from broker_sched.client.transport import PikaTransport
-from broker_sched.engine.schedules import definitions
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.hooks.loading import Plugins
 from broker_sched.hooks.observers import Observers
@@ -24,12 +23,17 @@ from broker_sched.protocol.requests import SyncSchedules
 from broker_sched.server.batch_consumer import BatchConsumer
 from broker_sched.server.broker_session import BrokerSession
 from broker_sched.server.count_cache import CountCache
+from broker_sched.server.health import Health
 from broker_sched.server.metrics import Metrics
 from broker_sched.server.namespace_lock import lock_namespace
 from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
+from broker_sched.server.operations.schedules import sync_checked
+from broker_sched.server.rescuer import broker_marker
+from broker_sched.server.rescuer.service import Rescuer
 from broker_sched.server.responder import Responder
 from broker_sched.server.services.clock import Clock
+from broker_sched.server.services.continuer import Continuer
 from broker_sched.server.services.peers import Peers
 from broker_sched.server.services.pruner import prune_and_repeat_notices, prune_old_rows
 from broker_sched.server.services.relay import Relay
@@ -38,6 +42,7 @@ from broker_sched.server.services.worker_registry import WorkerRegistry
 from broker_sched.server.transactions import Transactions
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database, until_available
+from broker_sched.store.queries import continuations
 from broker_sched.tasks import loading
 
 log = logging.getLogger("broker_sched.server")
@@ -65,16 +70,19 @@ class Server:
             keeps_trying=True,
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
-        self._relay = Relay(self._database, self._publisher)
+        health = Health()
+        self._relay = Relay(self._database, self._publisher, health)
         self._transactions = Transactions(
             self._database,
             settings,
             self._observers,
+            health,
             lease_for=self._relay.lease_for,
             on_commit=self._after_commit,
         )
         self._relaying = BackgroundTasks()
         self._clock = Clock()
+        self._continuer = Continuer()
         self._waiters = Waiters()
         self._peers: Peers | None = None
         self.has_started = False
@@ -92,6 +100,8 @@ class Server:
             builder=builder,
             session=ClientSession(settings, PikaTransport.connect, set(self._queues)),
             carry_out=lambda op, params: carry_out(self.context, op, params),
+            health=health,
+            until_relayed=self._relay.until_relayed,
         )
 
     async def start(self) -> None:
@@ -109,9 +119,7 @@ class Server:
         log.info("server is ready: namespace %s in %s", self._names.namespace, self._database.place)
 
     async def _sync_schedules(self, declared: SyncSchedules) -> None:
-        done = await until_available(
-            lambda: self._transactions.run(definitions.sync, declared.app, declared.schedules)
-        )
+        done = await until_available(lambda: sync_checked(self.context, declared))
         if done.changed or done.removed:
             log.info(
                 "schedules of %s: %d changed, %d removed", declared.app, done.changed, done.removed
@@ -123,8 +131,9 @@ class Server:
         await first_of(
             self._consume(),
             self._clock.run(self._database, self._transactions, self._relay),
-            prune_old_rows(self._database, self._settings),
-            prune_and_repeat_notices(self._transactions),
+            self._continuer.run(self._database, self._transactions, self._relay),
+            Rescuer(self.context, self._publisher).run(),
+            prune_old_rows(self._database, self._transactions, self._settings),
             self.context.counts.run(),
             self._relaying.wait(),
         )
@@ -135,8 +144,10 @@ class Server:
             await self.context.catch_up()
 
     async def until_idle(self) -> None:
-        """Catches up, and then waits until whatever that released is published."""
+        """Catches up, and then waits until whatever follows from that is published."""
         await self.catch_up()
+        while await self._database.read(continuations.has_work):
+            await asyncio.sleep(0.01)
         await self._relay.until_idle()
 
     async def close(self) -> None:
@@ -171,6 +182,7 @@ class Server:
             channel=session.channel,
             dead_letter_channel=await open_channel(),
             names=self._names,
+            database=self._database,
             transactions=self._transactions,
             is_quorum=is_quorum,
         )
@@ -190,15 +202,24 @@ class Server:
                 on_finished=self._waiters.wake,
                 flush_tracker=tracker.flush,
             )
-            tracker.wait_for_peers = self._peers.flush_others
+            tracker.peers = self._peers
             services.append(self._peers)
-        self.context.broker = BrokerSession(session.connection, tracker, registry)
-        await first_of(*(service.run() for service in services))
+        broker = self.context.broker = BrokerSession(session.connection, tracker, registry)
+
+        async def restore_what_the_broker_lost() -> None:
+            # Beside the services, so that they answer while the database is away.
+            await broker_marker.check(session.connection, self._names, self._database)
+            broker.is_marker_checked = True
+            await prune_and_repeat_notices(self._transactions)
+
+        await first_of(restore_what_the_broker_lost(), *(service.run() for service in services))
 
     def _after_commit(self, work: UnitOfWork, lease: str | None) -> None:
         self._relay.committed(work.messages, lease)
         self._waiters.wake(work.finished_ids)
         self._clock.wake_at(work.earliest_timer)
+        if work.has_left_work:
+            self._continuer.wake()
         self.metrics.observe(work)
         if self._peers is not None:
             self._peers.announce_finished(work.finished_ids)

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
+import time
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from broker_sched.amqp.topology import Names
 from broker_sched.engine import follow_up
-from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.engine.unit_of_work import UnitOfWork, is_concurrent
 from broker_sched.engine.workflows import runs
 from broker_sched.hooks.observers import Observers
 from broker_sched.model.errors import InvalidJob
@@ -16,10 +18,13 @@ from broker_sched.model.status import RunStatus
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.message import Message
 from broker_sched.protocol.requests import GetRun
+from broker_sched.server.health import CLOCK, TRACKER, Health
 from broker_sched.settings import LARGEST_SIZE, Settings
-from broker_sched.store.database import Database
+from broker_sched.store.database import Database, until_available
 from broker_sched.store.queries import jobs, outbox, run_status, stats
 from broker_sched.store.sql import Connection
+
+log = logging.getLogger("broker_sched.server")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,11 +55,15 @@ class Transactions:
         database: Database,
         settings: Settings,
         observers: Observers,
+        health: Health,
         *,
         lease_for: Callable[[list[Message]], str | None],
         on_commit: Callable[[UnitOfWork, str | None], None],
     ) -> None:
         """`lease_for` leases the messages of a unit of work. `on_commit` gets both afterwards."""
+        self.health = health
+        self.latest_time = time.time()
+        """The latest time that a unit of work has taken for the present."""
         self._database = database
         self._names = Names(settings.namespace)
         self._max_job_size = settings.max_job_size
@@ -66,8 +75,44 @@ class Transactions:
         self, decide: Callable[Concatenate[UnitOfWork, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Calls an engine function with a new unit of work, and returns after the commit."""
-        writing = asyncio.ensure_future(
-            self._database.write(self._transact, lambda work: decide(work, *args, **kwargs))
+        return await self._run(decide, lambda work: decide(work, *args, **kwargs), is_urgent=False)
+
+    async def run_until_done(
+        self,
+        service: str,
+        decide: Callable[Concatenate[UnitOfWork, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Like `run`, for a service: it outlasts an outage, and shows in the server's health.
+
+        The tracker has its own way with other errors. For the rest, the transaction is repeated.
+        """
+        problem = None
+
+        async def attempt() -> T:
+            return await self._run(
+                decide, lambda work: decide(work, *args, **kwargs), is_urgent=service == CLOCK
+            )
+
+        with self.health.working(service, lambda: problem or self._database.explain_delay()):
+            while True:
+                try:
+                    return await until_available(attempt)
+                except Exception as error:
+                    if service == TRACKER:
+                        raise
+                    log.exception("the %s failed; trying again", service)
+                    problem = f"{type(error).__name__}: {str(error)[:200]}"
+                await asyncio.sleep(1)
+
+    async def _run(
+        self, function: Callable[..., T], decide: Callable[[UnitOfWork], T], *, is_urgent: bool
+    ) -> T:
+        writing = self._database.start_write(
+            lambda connection: self._transact(connection, decide),
+            is_exclusive=not is_concurrent(function),
+            is_urgent=is_urgent,
         )
         # The database's thread cannot be cancelled, so what it commits is acted on in any case.
         writing.add_done_callback(self._after_commit)
@@ -76,12 +121,15 @@ class Transactions:
 
     def _transact(self, connection: Connection, decide: Callable[[UnitOfWork], Any]) -> _Committed:
         work = UnitOfWork(connection, self._names, self._max_job_size, self._observers)
+        self.latest_time = max(self.latest_time, work.now)
         result = decide(work)
         follow_up.finish(work)
-        stats.add(connection, work.ended_by_workers + work.ended_by_server, work.now)
         lease = self._lease_for(work.messages)
         outbox.add(connection, work.messages, lease)
-        return _Committed(result, work, lease, self._observed_jobs(work), self._observed_runs(work))
+        ended_jobs, ended_runs = self._observed_jobs(work), self._observed_runs(work)
+        # Last, since all servers add to the same rows, and wait for each other from here on.
+        stats.add(connection, work.ended_by_workers + work.ended_by_server, work.now)
+        return _Committed(result, work, lease, ended_jobs, ended_runs)
 
     def _after_commit(self, writing: asyncio.Future[_Committed]) -> None:
         if writing.cancelled() or writing.exception() is not None:

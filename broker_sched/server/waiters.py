@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 
 class Waiters:
@@ -10,7 +10,7 @@ class Waiters:
         self._by_id: dict[str, set[asyncio.Event]] = {}
 
     @contextlib.contextmanager
-    def watching(self, ids: Sequence[str]) -> Iterator[asyncio.Event]:
+    def watching(self, ids: Collection[str]) -> Iterator[asyncio.Event]:
         """The event is set when one of the jobs may have ended. Enter before reading the store."""
         event = asyncio.Event()
         for job_id in ids:

@@ -29,11 +29,14 @@ class Report(msgspec.Struct, gc=False):
 
     worker: str
     event: Event
-    is_redelivered: bool = False
 
     @property
     def phase(self) -> int:
         return self.event.phase
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(self.event.generation, self.event.attempt, self.event.phase)
 
 
 class DeadLetter(msgspec.Struct, gc=False):
@@ -42,14 +45,17 @@ class DeadLetter(msgspec.Struct, gc=False):
     event: Event
     properties: bytes
     body: bytes
-    is_redelivered: bool = False
 
     worker: ClassVar[None] = None
     phase: ClassVar[int] = PHASE_DEAD_LETTER
 
+    @property
+    def rank(self) -> Rank:
+        return Rank(self.event.generation, self.event.attempt, PHASE_DEAD_LETTER)
+
 
 class PendingJob(msgspec.Struct, kw_only=True, gc=False):
-    """A whole job in the server's hands. All fields but the last are columns of `jobs`."""
+    """A whole job in the server's hands. All fields but the last two are columns of `jobs`."""
 
     id: str
     state: State | None = None
@@ -72,12 +78,15 @@ class PendingJob(msgspec.Struct, kw_only=True, gc=False):
     due_at: float | None = None
     blocked_on: str | None = None
     is_open: bool | None = True
+    released_at: float | None = None
     traceparent: str | None = None
     needs: bytes | None = None
     properties: bytes | None = None
     body: bytes | None = None
     has_permits: bool = False
     """Whether this attempt holds the permits of its limits."""
+    is_new: bool = False
+    """Whether it was found to have no row. Its write then fails if another server was faster."""
 
     @classmethod
     def of(cls, job: Job, job_id: str, submitted_at: float, **fields: Any) -> Self:
@@ -100,4 +109,4 @@ class PendingJob(msgspec.Struct, kw_only=True, gc=False):
         return Rank(self.generation, self.attempt, self.phase)
 
 
-PENDING_COLUMNS = PendingJob.__struct_fields__[:-1]
+PENDING_COLUMNS = PendingJob.__struct_fields__[:-2]

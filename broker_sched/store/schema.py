@@ -18,6 +18,7 @@ metadata = MetaData()
 
 # Only SQLite's plain INTEGER counts by itself, and it has 64 bits.
 _SERIAL = BigInteger().with_variant(Integer(), "sqlite")
+_NOT_REFUSED = text("refused_by IS NULL")
 
 
 def _index_where_set(name: str, where: str, *columns: str, unique: bool = False) -> Index:
@@ -26,7 +27,7 @@ def _index_where_set(name: str, where: str, *columns: str, unique: bool = False)
     return Index(name, *columns, unique=unique, sqlite_where=is_set, postgresql_where=is_set)
 
 
-# The namespace that this database belongs to, and its random number.
+# The namespace that this database belongs to, its random number, and what it knows of its broker.
 facts = Table(
     "facts",
     metadata,
@@ -68,6 +69,8 @@ jobs = Table(
     Column("blocked_on", Text),
     # Whether its run, schedule or duplicates have yet to learn of its end. Null for a plain job.
     Column("is_open", Boolean),
+    # When the server last sent its message.
+    Column("released_at", Double),
     # Of the latest attempt's span, and until then of the span that submitted it.
     Column("traceparent", Text),
     # Large values come last, where SQLite need not read past them.
@@ -111,11 +114,46 @@ outbox = Table(
     Column("seq", _SERIAL, primary_key=True),
     Column("lease", Text, index=True),
     Column("leased_until", Double, nullable=False),
+    Column("made_at", Double),
+    # The destination, once that has refused this message or an earlier one.
+    Column("refused_by", Text),
     Column("exchange", Text, nullable=False),
     Column("routing_key", LargeBinary, nullable=False),
     Column("best_effort", Boolean, nullable=False),
     Column("properties", LargeBinary, nullable=False),
     Column("body", LargeBinary, nullable=False),
+    Index("outbox_ready", "seq", sqlite_where=_NOT_REFUSED, postgresql_where=_NOT_REFUSED),
+    _index_where_set("outbox_refused", "refused_by", "refused_by", "seq"),
+)
+
+# The rest of sliced work. See `model.continuation`.
+continuations = Table(
+    "continuations",
+    metadata,
+    Column("seq", _SERIAL, primary_key=True),
+    Column("subject", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("generation", Integer, nullable=False),
+    Column("step", Text),
+    Column("cursor", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("continuations_in_order", "subject", "seq"),
+)
+
+# What failed and waits for an operator. An id is a kind and a name, such as `run 17`.
+set_aside = Table(
+    "set_aside",
+    metadata,
+    Column("seq", _SERIAL, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    # Only for a message.
+    Column("exchange", Text),
+    Column("routing_key", LargeBinary),
+    Column("properties", LargeBinary),
+    Column("body", LargeBinary),
+    Index("set_aside_by_id", "id", unique=True),
 )
 
 # The ids of duplicates, each with the job that holds its key, and their reply addresses.
@@ -182,6 +220,8 @@ runs = Table(
     # What `state` becomes when no step is open.
     Column("verdict", Text, nullable=False),
     Column("open_steps", Integer, nullable=False),
+    # How many continuations must still store or reopen its steps. Until then none starts.
+    Column("unprepared", Integer),
     Column("generation", Integer, nullable=False),
     Column("schedule", Text),
     Column("tick", Double),
@@ -211,6 +251,8 @@ steps = Table(
     Column("open_parents", Integer),
     Column("saw_failure", Boolean, nullable=False),
     Column("open_items", Integer, nullable=False),
+    # How many more items `max_parallel` would let start, if they were made already.
+    Column("free_places", Integer),
     Column("children", LargeBinary, nullable=False),
     Column("parents", LargeBinary, nullable=False),
     Column("spec", LargeBinary, nullable=False),

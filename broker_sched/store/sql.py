@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
 
 from broker_sched.model.states import State
 
@@ -13,12 +16,17 @@ Row = Any
 Connection = sa.Connection
 Condition = sa.ColumnElement[bool]
 
-DATABASE_FAULTS = (sa.exc.OperationalError, sa.exc.InterfaceError)
-"""The errors that say nothing about the data, such as a lost connection."""
+DatabaseError = sa.exc.DBAPIError
+
+IS_EXCLUSIVE = "is_exclusive"
+"""The key in a connection's `info` for whether its transaction is the only one that writes."""
 
 _MOST_VALUES = 500
 _MOST_INSERTED = 5000
-_DIALECTS: dict[str, Any] = {"sqlite": (sqlite, "qmark"), "postgresql": (postgresql, "format")}
+
+
+class NeedsExclusive(Exception):
+    """A transaction that runs beside others must start over as the only one that writes."""
 
 
 def chunks(items: Collection[T], size: int = _MOST_VALUES) -> Iterator[list[T]]:
@@ -26,9 +34,29 @@ def chunks(items: Collection[T], size: int = _MOST_VALUES) -> Iterator[list[T]]:
     return (listed[start : start + size] for start in range(0, len(listed), size))
 
 
+class _InChunk(FunctionElement[bool]):
+    """A condition that each database spells in its own way."""
+
+    inherit_cache = True
+
+
+@compiles(_InChunk, "sqlite")
+def _in_list(element: _InChunk, compiler: Any, **options: Any) -> Any:
+    (column,) = element.clauses
+    return compiler.process(column.in_(sa.bindparam("chunk", expanding=True)), **options)
+
+
+@compiles(_InChunk, "postgresql")
+def _in_array(element: _InChunk, compiler: Any, **options: Any) -> Any:
+    """One array costs a third of what as many parameters do, and the statement can be prepared."""
+    (column,) = element.clauses
+    values = sa.bindparam("chunk", type_=postgresql.ARRAY(column.type))
+    return compiler.process(column == sa.any_(values), **options)
+
+
 def in_chunk(column: sa.ColumnElement[Any]) -> Condition:
     """The condition `column IN (...)`, whose values `run_in_chunks` fills in."""
-    return column.in_(sa.bindparam("chunk", expanding=True))
+    return _InChunk(column)
 
 
 def run_in_chunks(
@@ -56,7 +84,19 @@ def state_in(column: sa.ColumnElement[str], states: Iterable[State | None]) -> C
     return column.in_([str(state) for state in states if state is not None])
 
 
-def ids_within(sizes: Iterable[Row], most_bytes: int = 16 * 1024 * 1024) -> list[str]:
+def distinct_values(
+    connection: Connection, column: sa.Column[str], most: int | None = None
+) -> list[str]:
+    """The values of an indexed column, at the cost of one probe each."""
+    query = sa.select(sa.func.min(column)).where(column > sa.bindparam("after"))
+    values: list[str] = []
+    value: str | None = ""
+    while len(values) != most and (value := connection.scalar(query, {"after": value})):
+        values.append(value)
+    return values
+
+
+def ids_within(sizes: Iterable[Sequence[Any]], most_bytes: int = 4 * 1024 * 1024) -> list[Any]:
     """The first ids of (id, size) rows, up to and including the one that passes `most_bytes`."""
     ids, total = [], 0
     for row_id, size in sizes:
@@ -85,22 +125,57 @@ def overwrite(*names: str) -> Callable[[Any], Any]:
 
 
 class BulkInsert:
-    """An insert that is compiled once and takes tuples: binding by name costs more than the SQL."""
+    """An insert that is compiled once and takes tuples: binding by name costs more than the SQL.
+
+    On PostgreSQL all rows travel as one JSON document, in one statement. That is several times
+    as fast as a statement for each row, and unlike COPY it can upsert and needs no temporary
+    table. So no two of the rows may update the same stored row.
+    """
 
     def __init__(
         self,
         table: sa.Table,
         names: Sequence[str] = (),
         on_conflict: Callable[[Any], Any] = lambda insert: insert,
+        *,
+        lock_order: str | None = None,
     ) -> None:
+        """With `lock_order`, PostgreSQL writes in the order of that column, so that two servers
+        cannot deadlock. The rows' `seq` still follows the order in which they were given.
+        """
         names = list(names or table.c.keys())
-        self._sql = {}
-        for dialect, (module, style) in _DIALECTS.items():
-            insert = module.insert(table).values({n: sa.bindparam(n) for n in names}).inline()
-            compiled = on_conflict(insert).compile(dialect=module.dialect(paramstyle=style))
-            assert compiled.positiontup == names, "name the columns in the table's order"
-            self._sql[dialect] = str(compiled)
+        insert = sqlite.insert(table).values({n: sa.bindparam(n) for n in names}).inline()
+        compiled = on_conflict(insert).compile(dialect=sqlite.dialect(paramstyle="qmark"))
+        assert compiled.positiontup == names, "name the columns in the table's order"
+        self._sqlite = str(compiled)
+
+        rows = _rows_from_json(table, names, lock_order)
+        from_json = postgresql.insert(table).from_select(list(rows.selected_columns.keys()), rows)
+        dialect = postgresql.dialect(paramstyle="format")  # type: ignore[no-untyped-call]
+        self._postgresql = str(on_conflict(from_json).compile(dialect=dialect))
 
     def run(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> None:
         for chunk in chunks(rows, _MOST_INSERTED):
-            connection.exec_driver_sql(self._sql[connection.dialect.name], chunk)
+            if connection.dialect.name == "sqlite":
+                connection.exec_driver_sql(self._sqlite, chunk)
+            else:
+                document = msgspec.json.encode(chunk).decode()
+                connection.exec_driver_sql(self._postgresql, (document,))
+
+
+def _rows_from_json(table: sa.Table, names: list[str], lock_order: str | None) -> sa.TextualSelect:
+    """A query for the rows in a JSON array of arrays, in which bytes are written in base64."""
+    values = {}
+    for index, name in enumerate(names):
+        sql_type = table.c[name].type.compile(postgresql.dialect())  # type: ignore[no-untyped-call]
+        text = f"(fields ->> {index})"
+        values[name] = f"decode({text}, 'base64')" if sql_type == "BYTEA" else f"{text}::{sql_type}"
+    source = "SELECT value AS fields FROM jsonb_array_elements(CAST(:document AS jsonb))"
+    if lock_order is None:
+        sql = f"SELECT {', '.join(values.values())} FROM ({source}) AS given"
+    else:
+        numbered = source.replace("SELECT", f"SELECT nextval('{table.name}_seq_seq') AS seq,")
+        order = f'{values[lock_order]} COLLATE "C"'
+        values["seq"] = "seq"
+        sql = f"SELECT {', '.join(values.values())} FROM ({numbered}) AS given ORDER BY {order}"
+    return sa.text(sql.replace("::", r"\:\:")).columns(*map(sa.column, values))

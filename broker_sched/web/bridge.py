@@ -2,8 +2,8 @@
 
 import asyncio
 import contextvars
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Coroutine, Mapping
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
@@ -13,6 +13,8 @@ from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.server.operations.context import CALLER, Caller
 from broker_sched.server.server import Server
 from broker_sched.settings import Settings
+
+T = TypeVar("T")
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
@@ -43,7 +45,10 @@ class Bridge:
             CALLER.set(caller)
             return await self.server.context.carry_out(op, body)
 
-        done = contextvars.Context().run(asyncio.run_coroutine_threadsafe, carry_out(), self._loop)
+        return await self.on_server_loop(carry_out())
+
+    async def on_server_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        done = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
         return await asyncio.wrap_future(done)
 
 

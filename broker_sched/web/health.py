@@ -9,10 +9,13 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from broker_sched.engine.rescue import Repair
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.protocol.fleet import QueueStatus, ServerStatus, WorkerStatus
+from broker_sched.server.health import SERVICES
 from broker_sched.server.metrics import Metrics
+from broker_sched.server.server import Server
 from broker_sched.web.bridge import bridge_of, call
 
 PROBES = ("/healthz", "/readyz")
@@ -41,7 +44,20 @@ async def readyz(request: Request) -> Response:
             await asyncio.wait_for(call(request, "runs.list", {"limit": 1}), _TIMEOUT)
         except (RequestFailed, TimeoutError):
             problem = "no database"
+        else:
+            problem = await bridge_of(request).on_server_loop(_stall_of(server))
     return JSONResponse({"status": problem or "ok"}, 503 if problem else 200)
+
+
+async def _stall_of(server: Server) -> str | None:
+    """Names what holds the server up, without the details that `doctor` gives."""
+    context = server.context
+    if context.database.failure is not None:
+        return "the database takes no writes"
+    for stall in context.health.stalls():
+        parts = [part for part in ("the broker", "the database") if part in stall.cause]
+        return f"the {stall.service} is stalled by {parts[0] if parts else 'an error'}"
+    return None
 
 
 @router.get("/metrics")
@@ -53,7 +69,9 @@ async def metrics(request: Request) -> Response:
     families = list(_job_metrics(bridge_of(request).server.metrics))
     with contextlib.suppress(RequestFailed, TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
-            if (server := await call(request, "server.get")).is_connected:
+            server = await call(request, "server.get")
+            families += _server_metrics(server)
+            if server.is_connected:
                 families += _tracker_metrics(server)
                 families.append(_worker_metric((await call(request, "workers.list")).workers))
                 families += _queue_metrics((await call(request, "queues.list")).queues)
@@ -83,6 +101,26 @@ def _job_metrics(metrics: Metrics) -> Iterator[Metric]:
     late = HistogramMetricFamily("broker_sched_schedule_lateness_seconds", "From tick to firing.")
     late.add_metric([], list(metrics.lateness.buckets()), metrics.lateness.total)
     yield from (jobs, retries, wait, run, late)
+
+
+def _server_metrics(server: ServerStatus) -> Iterator[Metric]:
+    meaning = "How long a service that has work has made no progress, once that is over 5 s."
+    stalled = GaugeMetricFamily("broker_sched_stalled_seconds", meaning, labels=["service"])
+    seconds = {stall.service: stall.seconds for stall in server.stalls}
+    for service in SERVICES:
+        stalled.add_metric([service], seconds.get(service, 0))
+    meaning = "1 for a queue that refuses the jobs which the server has released for it."
+    refusing = GaugeMetricFamily("broker_sched_queue_refusing", meaning, labels=["queue"])
+    for queue in server.refusing:
+        refusing.add_metric([queue], 1)
+    repairs = CounterMetricFamily("broker_sched_repairs", "The rescuer's repairs.", labels=["kind"])
+    for kind in Repair:
+        repairs.add_metric([kind], server.repairs.get(kind, 0))
+    yield from (stalled, refusing, repairs)
+    if server.set_aside is not None:
+        yield GaugeMetricFamily(
+            "broker_sched_set_aside", "What waits for an operator.", server.set_aside
+        )
 
 
 def _tracker_metrics(server: ServerStatus) -> Iterator[Metric]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import Callable
 
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.hooks.loading import version
@@ -23,10 +24,12 @@ class HeartbeatSender:
         name: str,
         queues: list[str],
         tasks: list[str],
+        holding: Callable[[], set[str]],
     ) -> None:
         self._publisher = publisher
         self._exchange = exchange
         self._slots = slots
+        self._holding = holding
         self._heartbeat = Heartbeat(
             name=name,
             state="live",
@@ -62,6 +65,7 @@ class HeartbeatSender:
         running = self._slots.running()
         self._heartbeat.busy = len(running)
         self._heartbeat.running = [delivery.id for delivery in running[:MOST_LISTED]]
+        self._heartbeat.holding = sorted(self._holding())[:MOST_LISTED]
         self._heartbeat.sent_at = time.time()
         body = codec.encode(self._heartbeat)
         message = Message(self._exchange, "", body, {"content_type": JSON}, best_effort=True)

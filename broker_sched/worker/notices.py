@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import math
 import secrets
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +29,8 @@ from broker_sched.protocol.notices import (
 from broker_sched.worker.delivery import Delivery
 
 _PREFETCH = 500
-_ROTATE_SECONDS = 24 * KEPT_SECONDS
+_PAUSE_GRACE_SECONDS = 30
+"""How long a pause outlasts a stream that has lost it, so that a server can announce it again."""
 _DIGESTED_HEADERS = (
     "generation",
     "attempt",
@@ -53,21 +56,27 @@ class NoticeFollower:
         self._publisher = publisher
         self._on_change = on_change
         self._queue_versions: dict[str, int] = {}
-        # The highest version of each notice, by kind and name. Now and then the recent ones
-        # replace the older ones, so that notices are forgotten without a timer for each.
-        self._recent: dict[tuple[str, str], int] = {}
-        self._older: dict[tuple[str, str], int] = {}
-        self._rotated_at = time.monotonic()
+        self._unconfirmed_pauses_end_at: float | None = None
+        self._known: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()
+        """The highest version of each notice, and when it was last made. The oldest is first."""
 
     def has_cancelled(self, delivery: Delivery) -> bool:
         """Whether a notice cancels this generation of the job, or of its run."""
-        if not self._recent and not self._older:
+        if not self._known:
             return False
         return any(
-            versions.get(key, 0) >= delivery.job_headers.generation
-            for versions in (self._recent, self._older)
+            key in self._known and self._known[key][0] >= delivery.job_headers.generation
             for key in ((JOB, delivery.id), (RUN, delivery.job_headers.run))
         )
+
+    def forget_old(self) -> None:
+        """Forgets the notices that no server has repeated for an hour, and unconfirmed pauses."""
+        while self._known and next(iter(self._known.values()))[1] < time.time() - KEPT_SECONDS:
+            self._known.popitem(last=False)
+        if time.monotonic() > (self._unconfirmed_pauses_end_at or math.inf):
+            self._unconfirmed_pauses_end_at = None
+            self.paused_queues.intersection_update(self._queue_versions)
+            self._on_change()
 
     async def announce_runs_alone(self, delivery: Delivery) -> None:
         """Tells all workers that this job is about to run alone."""
@@ -75,8 +84,7 @@ class NoticeFollower:
 
     def ran_alone(self, redelivery: Delivery) -> bool:
         """Whether a worker announced that it would run this very message alone."""
-        key = (ALONE, _digest(redelivery))
-        return key in self._recent or key in self._older
+        return (ALONE, _digest(redelivery)) in self._known
 
     async def follow(self, channel: Channel) -> None:
         """Subscribes to the stream, and returns once it has read all that was there.
@@ -85,20 +93,19 @@ class NoticeFollower:
         """
         marker = Notice(MARKER, secrets.token_hex(8))
         caught_up = asyncio.Event()
-        self.paused_queues.clear()
         self._queue_versions.clear()
 
         def on_message(_: object, method: Any, __: object, body: bytes) -> None:
             # Acknowledge at once, or the message would run into the broker's consumer timeout.
             channel.pika.basic_ack(method.delivery_tag)
             try:
-                notices = _decode(body).notices
+                batch = _decode(body)
             except (ValueError, RecursionError):
                 return
-            if marker in notices:
+            if marker in batch.notices:
                 caught_up.set()
                 return
-            applied = [self._apply(notice) for notice in notices]
+            applied = [self._apply(notice, batch.made_at) for notice in batch.notices]
             if any(applied) and caught_up.is_set():
                 self._on_change()
 
@@ -108,12 +115,15 @@ class NoticeFollower:
 
         await channel.consume(self._stream, on_message, _PREFETCH, {"x-stream-offset": "first"})
         await first_of(catch_up(), channel.until_lost())
+        if self.paused_queues - self._queue_versions.keys():
+            self._unconfirmed_pauses_end_at = time.monotonic() + _PAUSE_GRACE_SECONDS
+        self.forget_old()
         self._on_change()
 
     async def _publish(self, notice: Notice) -> None:
         await self._publisher.send([persistent(self._stream, "", codec.encode(Notices([notice])))])
 
-    def _apply(self, notice: Notice) -> bool:
+    def _apply(self, notice: Notice, made_at: float | None) -> bool:
         """Remembers a notice. Returns False if it is outdated or of no concern to a worker."""
         if notice.kind == QUEUE and notice.version > self._queue_versions.get(notice.name, 0):
             self._queue_versions[notice.name] = notice.version
@@ -124,12 +134,9 @@ class NoticeFollower:
             return True
         if notice.kind not in (JOB, RUN, ALONE) or not notice.name:
             return False
-        if time.monotonic() > self._rotated_at + _ROTATE_SECONDS:
-            self._older = self._recent
-            self._recent = {}
-            self._rotated_at = time.monotonic()
         key = (notice.kind, notice.name)
-        self._recent[key] = max(notice.version, self._recent.get(key, 0))
+        version, _ = self._known.pop(key, (0, 0))
+        self._known[key] = max(notice.version, version), min(made_at or math.inf, time.time())
         return True
 
 

@@ -43,6 +43,8 @@ class Settler:
         unknown_task_timeout: float,
     ) -> None:
         self.batches = batches
+        self.handed_back_to: set[str] = set()
+        """The queues to which jobs went back since somebody last emptied this."""
         self._names = names
         self._observers = observers
         self._unknown_task_timeout_ms = int(unknown_task_timeout * 1000)
@@ -88,6 +90,7 @@ class Settler:
 
         It publishes the job anew, because a nack would bounce straight back and look like a crash.
         """
+        self.handed_back_to.add(delivery.queue)
         headers = delivery.job_headers
         event = None
         if is_suspect:

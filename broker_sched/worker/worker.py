@@ -9,6 +9,7 @@ import contextvars
 import logging
 import os
 import socket
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -39,6 +40,7 @@ log = logging.getLogger("broker_sched.worker")
 
 _ADJUST_SECONDS = 0.05
 """How often, at least, the worker adjusts its consumer and reports its running jobs."""
+_IN_TRANSIT_SECONDS = 1
 _IDLE_POLL_SECONDS = 0.05
 _DRAIN_POLL_SECONDS = 0.01
 
@@ -92,6 +94,7 @@ class Worker:
             name=self._name,
             queues=self._queues,
             tasks=list(registry.tasks),
+            holding=self._queues_held_back,
         )
         self._background = BackgroundTasks()
         self._notices = NoticeFollower(self._names.notices, self._publisher, self._on_notices)
@@ -240,11 +243,22 @@ class Worker:
             self._is_connected = True
             self._jobs.report_running()
             self._redeliveries.forget_old_orphans()
+            self._notices.forget_old()
             await wait_for(self._adjust_now, _ADJUST_SECONDS)
 
     async def _declare(self, connection: Connection) -> None:
         queues = {*self._queues, *self._registry.queues()}
         await connection.declare(self._settings, sorted(queues), if_allowed=True)
+
+    def _queues_held_back(self) -> set[str]:
+        """The queues that may look empty only because their jobs are here, or going to and fro."""
+        queues, self._settler.handed_back_to = self._settler.handed_back_to, set()
+        if self._consumer is not None:
+            running, a_moment_ago = set(self.slots.running()), time.time() - _IN_TRANSIT_SECONDS
+            for delivery in self._consumer.acks.unsettled.values():
+                if delivery.picked_at < a_moment_ago and delivery not in running:
+                    queues.add(delivery.queue)
+        return queues
 
     # What wakes the worker between two adjustments
 

@@ -52,6 +52,11 @@ def echo(*args, **kwargs):
     return [args, kwargs]
 
 
+@app.task(name="swallow")
+def swallow(*args):
+    return len(args)
+
+
 @app.task(name="noop")
 def noop():
     pass

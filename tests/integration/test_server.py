@@ -30,6 +30,17 @@ def test_a_job_behind_a_backlog_is_not_called_missing(lab):
     assert lab.new_client(request_timeout=60).job(last.id).status().state == "queued"
 
 
+def test_a_job_that_overtakes_a_backlog_is_not_called_missing(lab):
+    """A quorum queue serves two bands of priority in turn, so no count proves anything there."""
+    lab.client.submit_many([{"task": "noop", "priority": 7}] * 5000)
+    job = lab.client.submit("noop", priority=7)
+    lab.client.submit_many([{"task": "noop", "priority": 1}] * 3000)
+    lab.start("server")
+    found = lab.client.request("jobs.wait", {"ids": [job.id], "wait": 3}, timeout=60)
+    assert found["missing"] == []
+    assert job.status().state == "queued"
+
+
 def test_large_jobs_and_results_are_all_recorded(lab):
     jobs = lab.client.submit_many({"task": "sleep", "args": [f"{n:900000}"]} for n in range(40))
     lab.fleet()

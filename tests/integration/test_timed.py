@@ -33,7 +33,7 @@ def test_a_timed_job_waits_for_a_server_and_can_be_listed_and_moved(on_both):
     job = lab.client.submit("sleep", args=["a"], delay=10 * 365 * 86_400)
     lab.server().stop()
     lab.fleet()
-    (listed,) = lab.client.request("jobs.list", {"state": "scheduled"})["jobs"]
+    (listed,) = until(lambda: lab.client.request("jobs.list", {"state": "scheduled"})["jobs"])
     assert (listed["id"], lab.depth(lab.names.queue("default"))) == (job.id, 0)
     job.move(run_at=datetime(2900, 1, 1, tzinfo=UTC))
     assert job.status().run_at.year == 2900

@@ -169,6 +169,14 @@ def test_with_no_usable_traceparent_the_first_attempt_starts_the_trace(fleet, co
     assert (first.parent, second.parent) == (None, first.id)
 
 
+def test_jobs_with_equal_properties_and_no_traceparent_get_a_trace_each(fleet):
+    ids = [secrets.token_hex(8) for _ in range(3)]
+    for job_id in ids:
+        fleet.publish({"task": "noop", "id": job_id})
+        fleet.ended(job_id)
+    assert len({fleet.ended(job_id)["trace_id"] for job_id in ids}) == 3
+
+
 def test_what_the_caller_did_not_sample_is_not_sent(fleet, collector):
     _, unsampled = publish(fleet, {"task": "noop"}, flags="00")
     collector.trace(publish(fleet, {"task": "noop"})[1], 2)

@@ -8,26 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker_sched import RequestFailed, State
-from broker_sched.engine import cancel, notices, timers
+from broker_sched.engine import cancel, notices
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
-from broker_sched.engine.workflows import runs
-from broker_sched.model import schedule, workflow
+from broker_sched.engine.workflows import preparing, runs
+from broker_sched.model import schedule
 from broker_sched.model.job import Job
 from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule
-from broker_sched.model.times import moment
 from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.events import Event
-from broker_sched.protocol.headers import read_job_headers
 from broker_sched.protocol.notices import KEPT_SECONDS
-from broker_sched.protocol.requests import Backfill, GetRun, PickJob
+from broker_sched.protocol.requests import GetRun, PickJob
 from broker_sched.store.queries import job_status, run_status, schedules
 from broker_sched.store.queries.timers import next_due
 from broker_sched.store.rows import Copy, PendingJob, Report
-from tests.support.store import Store
-
-START = 1_800_000_000.0
+from tests.support.store import START, Store, at, ended, start, taken
 
 
 @pytest.fixture
@@ -35,31 +31,6 @@ def store(database_url):
     with Store(database_url) as store:
         store.now = START
         yield store
-
-
-def taken(store):
-    """What was released since the last call, as the events of a worker that starts it."""
-    messages, store.released = store.released, []
-    found = []
-    for message in (m for m in messages if m.exchange == "n.route"):
-        headers = read_job_headers(message.properties["headers"])
-        job_id = json.loads(message.body)["id"]
-        event = Event(
-            job_id, State.RUNNING, "default", "t", headers.generation, restarts=headers.restarts
-        )
-        found.append(msgspec.structs.replace(event, picked_at=1, started_at=1, admitted=True))
-    return found
-
-
-def ended(event, state=State.SUCCEEDED):
-    fields = {"result": msgspec.Raw(b"[1, 2]")} if state == "succeeded" else {"reason": "exception"}
-    return Report("w", msgspec.structs.replace(event, state=state, finished_at=2, **fields))
-
-
-def at(store, seconds, missed_before=0):
-    store.now = START + seconds
-    store.run(timers.run_due, missed_before)
-    return taken(store)
 
 
 def test_due_jobs_go_out_by_priority_and_then_by_time(store):
@@ -128,7 +99,7 @@ def test_no_step_is_released_early_twice_or_never(store, flow, data):
 
     with store.scratch():
         history, succeeded = [], set()
-        store.run(runs.submit, flow, workflow.check(flow))
+        store.run(runs.submit, preparing.plan(flow))
         released = play(may_fail=True)
         run = run_status.status(store.connection, GetRun("r"))
         assert run.state == ("succeeded" if succeeded == set(released) else "failed")
@@ -149,10 +120,11 @@ def test_skipping_a_long_chain_goes_on_in_later_transactions(store):
     steps = {str(n): Step("t", after=[str(n - 1)] if n else []) for n in range(150)}
     flow = WorkflowData("w", steps, id="r")
     with store.scratch():
-        store.run(runs.submit, flow, workflow.check(flow))
+        store.run(runs.submit, preparing.plan(flow))
+        store.budget = {"rows": 100}
         store.run(record, [ended(taken(store)[0], State.FAILED)])
         assert run_status.summary(store.connection, "r").state == "running"
-        at(store, 0)
+        store.continue_all()
         assert run_status.status(store.connection, GetRun("r")).counts == {
             "failed": 1,
             "skipped": 149,
@@ -240,7 +212,7 @@ def test_only_the_notices_that_still_matter_are_repeated(store):
 def test_a_pause_holds_queued_ticks_and_a_replace_keeps_them(store):
     with store.scratch():
         put(store, every=10, overlap="replace")
-        store.run(definitions.backfill, Backfill("s", moment(START - 30), moment(START)))
+        store.run(definitions.backfill, "s", [START - 30, START - 20, START - 10])
         assert seconds(taken(store)) == [30]
         (replacing,) = at(store, 10)
         store.run(definitions.set_paused, "s", True)
@@ -248,12 +220,6 @@ def test_a_pause_holds_queued_ticks_and_a_replace_keeps_them(store):
         assert taken(store) == []
         store.run(definitions.set_paused, "s", False)
         assert seconds(taken(store)) == [40]
-
-
-def start(store, **steps):
-    flow = WorkflowData("w", steps, id="r")
-    store.run(runs.submit, flow, workflow.check(flow))
-    return taken(store)
 
 
 def test_a_second_executions_retry_does_not_end_a_step_twice(store):

@@ -15,7 +15,7 @@ from broker_sched.model.outcome import Error, Progress
 from broker_sched.protocol.events import Event
 from broker_sched.settings import load_settings
 from broker_sched.store import schema
-from broker_sched.store.database import Database
+from broker_sched.store.database import BadData, Database, StoreUnavailable
 from broker_sched.store.queries import job_status
 from broker_sched.store.rows import Copy, DeadLetter, Report
 from tests.support.store import Store
@@ -119,6 +119,28 @@ def test_a_database_that_cannot_be_used(tmp_path, url, cause):
     with pytest.raises(ConfigError, match=cause) as error:
         use(lambda _: None, database_url=url)
     assert "hunter2" not in str(error.value)
+
+
+def test_a_sqlite_without_returning_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(ConfigError, match=r"has SQLite 3\.34\.1, and the server needs 3\.35"):
+        use(lambda _: None, database_url="sqlite:///jobs.db")
+
+
+@pytest.mark.parametrize(
+    ("sql", "error"),
+    [
+        ("DO $$ BEGIN RAISE 'a trigger says no'; END $$", BadData),
+        ("SELECT no_such_function()", BadData),
+        ("SELECT * FROM no_such_table", StoreUnavailable),
+        ("SELECT pg_terminate_backend(pg_backend_pid())", StoreUnavailable),
+    ],
+)
+def test_a_permanent_error_is_told_from_an_outage(postgres, sql, error):
+    with pytest.raises(error):
+        use(
+            lambda connection: connection.exec_driver_sql(sql), database_url=postgres.new_database()
+        )
 
 
 def test_two_namespaces_cannot_share_a_database():

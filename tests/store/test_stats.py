@@ -28,16 +28,11 @@ def ended(job_id, state=State.SUCCEEDED, at=None, took=1, queue="default", task=
 
 
 def test_a_redelivery_counts_only_what_was_not_committed(store):
-    def counted(*events, is_redelivered=True):
+    def counted(*events):
         def decide(work):
             record(
                 work,
-                [
-                    Report("w", e, is_redelivered)
-                    if e.started_at
-                    else DeadLetter(e, b"", b"{}", is_redelivered)
-                    for e in events
-                ],
+                [Report("w", e) if e.started_at else DeadLetter(e, b"", b"{}") for e in events],
             )
             return work.ended_by_workers + work.ended_by_server
 
@@ -46,9 +41,13 @@ def test_a_redelivery_counts_only_what_was_not_committed(store):
     retry, success = ended("a", State.RETRYING, **FAILURE), ended("a", attempt=2)
     letter = Event("b", State.FAILED, "nowhere", finished_at=1, **FAILURE)
     replayed = ended("b", generation=2)
-    assert counted(success, is_redelivered=False) == [success]
+    assert counted(success) == [success]
     assert counted(retry, success, letter) == [retry, letter]
     assert counted(retry, success, letter, replayed) == [replayed]
+
+    first, second = ended("c"), ended("c", took=2)  # A fault made the job run twice.
+    assert counted(first, second, ended("a", attempt=3)) == [first]
+    assert counted(second) == []
 
 
 def test_stats_cover_their_window_and_queue(store):

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from broker_sched.amqp.forwarding import pack_properties
-from broker_sched.engine.transitions import IllegalTransition, apply
+from broker_sched.engine.transitions import IllegalTransition, apply, apply_reported
 from broker_sched.model import transitions
 from broker_sched.model.outcome import CANCELLED
 from broker_sched.model.rank import PHASE_DEAD_LETTER, PHASE_ENDED, Rank
@@ -15,7 +15,7 @@ from broker_sched.model.states import State
 from broker_sched.model.transitions import REPORTED, TRANSITIONS, Effect, may_replace
 from broker_sched.protocol.events import Event
 from broker_sched.store.queries import jobs as job_queries
-from broker_sched.store.rows import Report
+from broker_sched.store.rows import Copy, Report
 from broker_sched.store.schema import jobs
 from tests.support.store import Store
 
@@ -43,10 +43,11 @@ def states(store):
     return dict(store.connection.execute(sa.select(jobs.c.id, jobs.c.state)).all())
 
 
-def test_a_report_replaces_a_row_exactly_when_the_table_says_so(store):
+@pytest.mark.parametrize("copies", [[], [Copy("other", "t", "q", 4, 1, b"{}")]])
+def test_a_report_replaces_a_row_exactly_when_the_table_says_so(store, copies):
     stored_ranks = itertools.product((1, 2, 3), (1, 2, 3), (0, 1, PHASE_DEAD_LETTER, PHASE_ENDED))
     cases = list(itertools.product(State, itertools.starmap(Rank, stored_ranks)))
-    for state, transition in REPORTED.items():
+    for state in REPORTED:
         finished_at = None if state in (State.QUEUED, State.RUNNING) else 5
         events = [
             Event(str(n), state, "q", generation=2, attempt=2, picked_at=1, finished_at=finished_at)
@@ -56,7 +57,7 @@ def test_a_report_replaces_a_row_exactly_when_the_table_says_so(store):
         with store.scratch():
             rows = [{"state": str(stored)} | rank._asdict() for stored, rank in cases]
             insert(store, [row | {"id": str(n)} for n, row in enumerate(rows)])
-            store.run(apply, transition, [Report("w", event) for event in events])
+            store.run(apply_reported, copies, [Report("w", event) for event in events])
             query = sa.select(jobs.c.id).where(jobs.c.worker == "w", jobs.c.state == str(state))
             replaced = {cases[int(job_id)] for job_id in store.connection.scalars(query)}
         assert replaced == {case for case in cases if may_replace(*case, reported)}, state

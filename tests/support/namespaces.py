@@ -49,6 +49,7 @@ class ReusedNamespace:
             with bare_channel(self._url) as channel:
                 self._delete_all_but_the_ladder(channel)
                 self._delete_the_used_levels(channel)
+                channel.exchange_delete(self._names.marker)
                 with contextlib.suppress(ChannelClosedByBroker):  # It may still be exclusive.
                     channel.queue_delete(self._names.server)
 

@@ -1,5 +1,6 @@
 """A real PostgreSQL on loopback."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -35,7 +37,7 @@ class Postgres:
 
     def start(self):
         self._server = self._run("postgres", "-h", "127.0.0.1", "-p", str(self._port), "-k", "")
-        until(self._answers)
+        until(lambda: _answers(self._url("postgres")))
 
     def stop(self):
         self._server.send_signal(signal.SIGINT)
@@ -50,14 +52,39 @@ class Postgres:
     def _url(self, name):
         return f"postgresql://test:hunter2@127.0.0.1:{self._port}/{name}"
 
-    def _answers(self):
-        try:
-            psycopg.connect(self._url("postgres")).close()
-        except psycopg.OperationalError:
-            return False
-        return True
-
     def _run(self, program, *args):
         command = [self._programs / program, "-D", self._folder / "data", *args]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         return subprocess.Popen(command, user=self._user, cwd=self._folder, **quiet)
+
+
+@contextlib.contextmanager
+def pgbouncer(database_url):
+    """PgBouncer in transaction mode, with fewer sessions than its clients have. Yields its URL."""
+    if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+        missing("PgBouncer is not installed")
+    behind, port = urlsplit(database_url), free_port()
+    url = database_url.replace(f":{behind.port}/", f":{port}/")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        (config := Path(folder, "pgbouncer.ini")).write_text(
+            f"[databases]\n* = host=127.0.0.1 port={behind.port} user={behind.username}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+        )
+        user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        process = subprocess.Popen([program, "--quiet", config], user=user)
+        try:
+            until(lambda: _answers(url))
+            yield url
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _answers(url):
+    try:
+        psycopg.connect(url).close()
+    except psycopg.OperationalError:
+        return False
+    return True

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from broker_sched.cli import checks
 from broker_sched.cli.main import main
-from broker_sched.protocol.fleet import ServerStatus, WorkerStatus
+from broker_sched.protocol.fleet import ServerStatus, Stall, WorkerStatus
 from tests.support.proxy import refusing_url
 
 
@@ -24,6 +24,10 @@ def test_doctor_judges_versions_lag_and_clocks():
         **names, time=now, is_connected=True, tracker_backlog=9, tracker_lag=60, set_aside=2
     )
     assert [f.verdict for f in checks.judge_server(server)] == ["ok", "problem", "warning"]
+    server.stalls, server.refusing = [Stall("relay", 12, "an alarm")], ["mail"]
+    *_, stall, refusing, _ = checks.judge_server(server)
+    assert stall[:3] == ("relay", "problem", "no progress for 12 s: an alarm")
+    assert "'mail' refuses jobs" in refusing.detail
     fields = {"name": "w", "state": "live", "host": "h", "version": "1", "slots": 1, "busy": 0}
     fields |= {"queues": [], "tasks": [], "running": [], "started_at": now, "seen_at": now}
     worker = msgspec.convert(fields | {"clock_skew": -30}, WorkerStatus)

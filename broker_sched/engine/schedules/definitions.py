@@ -11,10 +11,10 @@ from broker_sched.model import codec
 from broker_sched.model import schedule as rules
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.schedule import MOST_TICKS, Schedule
-from broker_sched.protocol.requests import Backfill, EditSchedule, Synced
+from broker_sched.protocol.requests import Backfill, EditSchedule
 from broker_sched.store.queries import schedules
-from broker_sched.store.queries.schedules import ScheduleRow, read_schedule
-from broker_sched.store.sql import Row
+from broker_sched.store.queries.schedules import Advance, ScheduleRow, read_schedule
+from broker_sched.store.sql import Connection, Row
 
 _TIMING = ("cron", "every", "after_each")
 _SCHEDULE = codec.Reader(Schedule, "schedule")
@@ -58,16 +58,20 @@ def edit(work: UnitOfWork, params: EditSchedule) -> None:
     put(work, [rules.check(_SCHEDULE.read(edited, work.max_job_size))])
 
 
-def sync(work: UnitOfWork, app: str, wanted: Sequence[Schedule]) -> Synced:
-    """Makes the stored schedules of an app those that it declares."""
-    gone = schedules.names_of_app(work.connection, app) - {schedule.name for schedule in wanted}
-    _remove(work, gone)
-    return Synced(changed=put(work, wanted, app), removed=len(gone))
+def outdated(connection: Connection, app: str, wanted: Sequence[Schedule]) -> list[str]:
+    """The names of an app's stored schedules that it no longer declares.
+
+    It raises if the app declares one that is not its own, so that a sync then changes nothing.
+    """
+    names = {schedule.name for schedule in wanted}
+    for row in schedules.owners(connection, names):
+        _check_owner(row, app)
+    return sorted(schedules.names_of_app(connection, app) - names)
 
 
 def remove(work: UnitOfWork, name: str) -> None:
     schedules.get(work.connection, name)  # Raises for an unknown name.
-    _remove(work, [name])
+    remove_all(work, [name])
 
 
 def set_paused(work: UnitOfWork, name: str, is_paused: bool) -> None:
@@ -88,19 +92,45 @@ def trigger(work: UnitOfWork, name: str) -> list[str]:
     return ids
 
 
-def backfill(work: UnitOfWork, params: Backfill) -> list[str]:
-    """Fires the ticks of a past range that have not fired, and returns their ids."""
-    schedule = read_schedule(schedules.get(work.connection, params.name).spec)
+def past_ticks(schedule: Schedule, params: Backfill, now: float) -> list[float]:
+    """The times that a backfill covers. It may take seconds, and needs no store."""
     since, until = params.since.timestamp(), params.until.timestamp()
     if schedule.after_each is not None:
         raise RequestFailed("a schedule with after_each has no past ticks")
     if not 0 < since < until:
         raise RequestFailed("since must lie after 1970 and before until")
-    in_range = rules.ticks(schedule, since, min(until, work.now))
+    in_range = rules.ticks(schedule, since, min(until, now))
     times = list(itertools.islice(in_range, MOST_TICKS + 1))
     if len(times) > MOST_TICKS:
         raise RequestFailed(f"that range has more than {MOST_TICKS:,} ticks: backfill it in parts")
-    return ticks.fire(work, [Tick(schedule, at) for at in times], are_past=True)
+    return times
+
+
+def backfill(work: UnitOfWork, name: str, times: Sequence[float]) -> tuple[list[str], int]:
+    """Fires the first of these ticks. Returns the ids of the new ones, and how many it took."""
+    schedule = read_schedule(schedules.get(work.connection, name).spec)
+    ids, taken = ticks.fire_some_past(work, schedule, times)
+    return ids, len(taken)
+
+
+def restart(work: UnitOfWork, name: str) -> None:
+    """Gives a next time to a schedule that has none."""
+    next_at = _first_tick(work, read_schedule(schedules.get(work.connection, name).spec))
+    schedules.advance(work.connection, [Advance(name, next_at)])
+
+
+def pull_back(work: UnitOfWork, row: Row, margin: float) -> bool:
+    """Corrects a next time that is later than the schedule allows. Returns whether it was."""
+    schedule = read_schedule(row.spec)
+    if schedule.after_each is not None:
+        latest = work.now + schedule.after_each
+        is_too_late = row.next_at > latest + margin
+    else:
+        latest = rules.next_tick(schedule, work.now)
+        is_too_late = row.next_at > rules.next_tick(schedule, work.now + margin)
+    if is_too_late:
+        schedules.advance(work.connection, [Advance(row.name, work.wake_clock_at(latest))])
+    return bool(is_too_late)
 
 
 def _check_owner(stored: Row, app: str | None) -> None:
@@ -125,6 +155,6 @@ def _first_tick(work: UnitOfWork, schedule: Schedule) -> float | None:
     return None if ticks.is_running(work, schedule.name) else work.wake_clock_at(work.now)
 
 
-def _remove(work: UnitOfWork, names: Collection[str]) -> None:
+def remove_all(work: UnitOfWork, names: Collection[str]) -> None:
     ticks.drop_all(work, names)
     schedules.remove(work.connection, names)

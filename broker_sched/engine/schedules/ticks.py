@@ -1,5 +1,6 @@
 """Turns the ticks of schedules into jobs and runs. A tick's id is fixed, so it makes just one."""
 
+import collections
 import logging
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from broker_sched.engine import cancel
+from broker_sched.engine.isolation import isolate
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
-from broker_sched.engine.workflows import runs
+from broker_sched.engine.workflows import preparing, runs
 from broker_sched.hooks import subjects
-from broker_sched.model import codec, transitions, workflow
+from broker_sched.model import codec, transitions
+from broker_sched.model.continuation import SCHEDULE, Continuation, Kind, subject
 from broker_sched.model.outcome import failure
 from broker_sched.model.schedule import (
     ALLOW,
@@ -27,15 +30,16 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.times import iso_time
 from broker_sched.protocol.headers import read_traceparent
 from broker_sched.protocol.requests import PickJob
-from broker_sched.store.queries import jobs, schedules
+from broker_sched.store.queries import jobs, schedules, set_aside
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.schedules import Advance, TickState, read_schedule
 from broker_sched.store.rows import PendingJob
-from broker_sched.store.sql import DATABASE_FAULTS, Row, cause_of
+from broker_sched.store.sql import Row, chunks
 
 log = logging.getLogger("broker_sched.server")
 
-_MOST_SCHEDULES = 1000
+_SCHEDULES_AT_ONCE = 50
+_MOST_CANCELLED = 20
 _OVERLAPPED = failure(Reason.OVERLAP, "the tick before had not ended")
 
 
@@ -51,7 +55,46 @@ class Tick(NamedTuple):
 
 def fire_due(work: UnitOfWork, missed_before: float) -> None:
     """Fires the schedules that are due. No server was there for a tick before `missed_before`."""
-    _fire_or_pause(work, schedules.due(work.connection, work.now, _MOST_SCHEDULES), missed_before)
+
+    def pause(row: Row, cause: str) -> None:
+        log.error("schedule %r cannot fire, and is paused: %s", row.name, cause)
+        schedules.set_paused(work.connection, row.name, is_paused=True, next_at=None)
+        set_aside.add(work.connection, subject(SCHEDULE, row.name), cause)
+
+    due = schedules.due(work.connection, work.now, 2 * work.budget.slice_rows)
+    for names in chunks(due, _SCHEDULES_AT_ONCE):
+        locked = work.try_to_lock([subject(SCHEDULE, name) for name in names])
+        ours = [name for name in names if subject(SCHEDULE, name) in locked]
+        # Read only now, since another server may have fired one before it was locked.
+        rows = schedules.get_many(work.connection, ours).values()
+        still_due = [row for row in rows if row.next_at is not None and row.next_at <= work.now]
+        isolate(work, still_due, lambda some: _fire_schedules(work, some, missed_before), pause)
+        if work.budget.is_spent:
+            return
+
+
+def fire_missed(work: UnitOfWork, continuation: Continuation) -> None:
+    """Fires a schedule's missed ticks, oldest first, and then those that were due."""
+    row = schedules.get_many(work.connection, [continuation.name]).get(continuation.name)
+    if row is None or row.paused:
+        return
+    schedule = read_schedule(row.spec)
+    missed, due = codec.decode(continuation.data)
+    if missed:
+        count = len(fire_some_past(work, schedule, missed)[1])
+        work.todo.append(continuation.then(data=codec.encode([missed[count:], due])))
+    else:
+        fire(work, [Tick(schedule, at) for at in due])
+
+
+def fire_some_past(
+    work: UnitOfWork, schedule: Schedule, times: Sequence[float]
+) -> tuple[list[str], Sequence[float]]:
+    """Fires the first past ticks. Returns the ids of the new ones, and all the times it took."""
+    is_simple = schedule.workflow is None and schedule.overlap == ALLOW
+    fitting = work.budget.slice_bytes // len(codec.encode(schedule))
+    taken = times[: max(min(work.budget.slice_rows // (1 if is_simple else 25), fitting), 1)]
+    return fire(work, [Tick(schedule, at) for at in taken], are_past=True), taken
 
 
 def fire(work: UnitOfWork, ticks: Sequence[Tick], *, are_past: bool = False) -> list[str]:
@@ -76,9 +119,9 @@ def fire(work: UnitOfWork, ticks: Sequence[Tick], *, are_past: bool = False) -> 
     return [its_id for its_id in ids if its_id not in known]
 
 
-def tick_ended(work: UnitOfWork, name: str, at: float) -> None:
-    if schedules.remove_tick(work.connection, name, at):
-        _continue_if_idle(work, name)
+def tick_ended(work: UnitOfWork, continuation: Continuation) -> None:
+    if schedules.remove_tick(work.connection, continuation.name, codec.decode(continuation.data)):
+        continue_if_idle(work, continuation.name)
 
 
 def set_held(work: UnitOfWork, name: str, is_held: bool) -> None:
@@ -87,36 +130,32 @@ def set_held(work: UnitOfWork, name: str, is_held: bool) -> None:
         schedules.change_ticks(work.connection, name, old=TickState.QUEUED, new=TickState.HELD)
     else:
         schedules.change_ticks(work.connection, name, old=TickState.HELD, new=TickState.QUEUED)
-    _continue_if_idle(work, name)
+    continue_if_idle(work, name)
 
 
 def drop_all(work: UnitOfWork, names: Collection[str]) -> None:
     """Cancels the ticks of these schedules that wait, and forgets those that have started."""
+    waiting = collections.defaultdict(list)
     for row in schedules.remove_all_ticks(work.connection, names):
         if row.state != TickState.STARTED:
-            _cancel(work, tick_id(row.schedule, row.tick))
+            waiting[row.schedule].append(row.tick)
+    work.todo += [
+        Continuation(
+            subject=subject(SCHEDULE, name), kind=Kind.CANCEL_TICKS, data=codec.encode(part)
+        )
+        for name, times in waiting.items()
+        for part in chunks(times, _MOST_CANCELLED)
+    ]
+
+
+def cancel_ticks(work: UnitOfWork, continuation: Continuation) -> None:
+    for at in codec.decode(continuation.data):
+        _cancel(work, tick_id(continuation.name, at))
 
 
 def is_running(work: UnitOfWork, name: str) -> bool:
     """Whether a tick of this schedule has started and not ended, if overlap matters to it."""
     return schedules.first_tick(work.connection, name, TickState.STARTED) is not None
-
-
-def _fire_or_pause(work: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
-    """Finds a schedule that cannot fire by halving, and pauses it so that it stops no other."""
-    try:
-        with work.savepoint():
-            _fire_schedules(work, rows, missed_before)
-    except DATABASE_FAULTS:
-        raise
-    except Exception as error:
-        if len(rows) == 1:
-            log.error("schedule %r cannot fire, and is paused: %s", rows[0].name, cause_of(error))
-            schedules.set_paused(work.connection, rows[0].name, is_paused=True, next_at=None)
-        else:
-            middle = len(rows) // 2
-            _fire_or_pause(work, rows[:middle], missed_before)
-            _fire_or_pause(work, rows[middle:], missed_before)
 
 
 def _fire_schedules(work: UnitOfWork, rows: Sequence[Row], missed_before: float) -> None:
@@ -126,8 +165,12 @@ def _fire_schedules(work: UnitOfWork, rows: Sequence[Row], missed_before: float)
         schedule = read_schedule(row.spec)
         missed, due, next_at = catch_up(schedule, row.next_at, missed_before, work.now)
         if missed:
-            fire(work, [Tick(schedule, at) for at in missed], are_past=True)
-        due_ticks += [Tick(schedule, at) for at in due]
+            its_subject, data = subject(SCHEDULE, row.name), codec.encode([missed, due])
+            work.todo.append(
+                Continuation(subject=its_subject, kind=Kind.FIRE_MISSED_TICKS, data=data)
+            )
+        else:
+            due_ticks += [Tick(schedule, at) for at in due]
         if next_at is not None:
             work.wake_clock_at(next_at)
         advances.append(Advance(row.name, next_at, last_tick=max(missed + due, default=None)))
@@ -152,7 +195,7 @@ def _fire_by_overlap_rule(work: UnitOfWork, tick: Tick, overlap: str) -> None:
         _start(work, [tick])
 
 
-def _continue_if_idle(work: UnitOfWork, name: str) -> None:
+def continue_if_idle(work: UnitOfWork, name: str) -> None:
     """Starts the next queued tick, or the delay of `after_each`, unless a tick is running."""
     if is_running(work, name):
         return
@@ -210,7 +253,8 @@ def _start(work: UnitOfWork, ticks: Sequence[Tick]) -> None:
         if (template := tick.schedule.workflow) is not None:
             params = template.params | {TICK_PARAM: iso_time(tick.at)}
             data = replace(template, id=tick.id, params=params)
-            runs.submit(work, data, workflow.check(data), schedule=tick.schedule.name, tick=tick.at)
+            runs.submit(work, preparing.plan(data), schedule=tick.schedule.name, tick=tick.at)
+            work.budget.spend(len(data.steps))
 
 
 def _job_of(work: UnitOfWork, tick: Tick) -> PendingJob:

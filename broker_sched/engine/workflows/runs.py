@@ -1,42 +1,46 @@
 """The life of a run: it starts, the end of each job moves it on, it ends, and it may be resumed."""
 
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
-from broker_sched.engine.transitions import apply
-from broker_sched.engine.unit_of_work import UnitOfWork
-from broker_sched.engine.workflows import fan_outs, step_jobs, steps
+from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
+from broker_sched.engine.workflows import fan_outs, steps
+from broker_sched.engine.workflows.preparing import Plan
 from broker_sched.hooks.subjects import Run
 from broker_sched.model import codec
+from broker_sched.model.continuation import RUN, SCHEDULE, Continuation, Kind, of_run, subject
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.job import new_id
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
-from broker_sched.model.transitions import HOLD, RESUME
-from broker_sched.model.workflow import FAILED, Graph, WorkflowData, job_id
+from broker_sched.model.workflow import job_id
 from broker_sched.protocol.headers import read_traceparent
-from broker_sched.store.queries import jobs, runs
+from broker_sched.store.queries import continuations, jobs, runs
 from broker_sched.store.queries import steps as stored_steps
-from broker_sched.store.queries.steps import Countdown, FanOut
-from broker_sched.store.sql import Row
+from broker_sched.store.queries.steps import FanOut
+from broker_sched.store.sql import Connection, Row
 
 
+@concurrent
 def submit(
     work: UnitOfWork,
-    data: WorkflowData,
-    graph: Graph,
+    plan: Plan,
     *,
     schedule: str | None = None,
     tick: float | None = None,
     traceparent: str | None = None,
 ) -> str:
     """Starts a run and returns its id. If a run has the same id or key, it returns that one's."""
+    data = plan.data
     connection, run_id = work.connection, data.id or new_id()
     if earlier := runs.find_same(connection, run_id, data.name, data.key):
         return earlier
-    if taken := jobs.get(connection, [job_id(run_id, name) for name in data.steps]):
-        raise RequestFailed(f"a job has the id {taken[0].id!r}, which this run needs", "conflict")
+    if data.id is not None:
+        if continuations.is_any_left(connection, subject(RUN, run_id)):
+            raise RequestFailed(f"an old run {run_id!r} is being removed; try again", "unavailable")
+        refuse_taken_ids(connection, run_id, itertools.islice(data.steps, work.budget.slice_rows))
     runs.insert(
         connection,
         id=run_id,
@@ -48,38 +52,51 @@ def submit(
         verdict=str(State.SUCCEEDED),
         generation=1,
         open_steps=len(data.steps),
+        unprepared=len(plan.slices),
         submitted_at=work.now,
         meta=codec.encode(data.meta),
         params=codec.encode(data.params),
         **_trace_columns(work, run_id, data.name, schedule, traceparent),
     )
-    run = runs.get(connection, run_id)
-    stored_steps.add(connection, run_id, data.steps, graph)
-    apply(work, HOLD, [step_jobs.placeholder(work, run, n, step) for n, step in data.steps.items()])
-    steps.start(work, run, {n: step for n, step in data.steps.items() if not graph.parents[n]})
+    work.todo += [
+        Continuation(subject=subject(RUN, run_id), kind=Kind.STORE_STEPS, generation=1, data=part)
+        for part in plan.slices
+    ]
     return run_id
 
 
-def jobs_ended(work: UnitOfWork, run_id: str, ended: Sequence[Row]) -> None:
+def refuse_taken_ids(connection: Connection, run_id: str, names: Iterable[str]) -> None:
+    """Raises if a job has the id that one of these steps of a new run needs."""
+    taken = jobs.get(connection, [job_id(run_id, name) for name in names])
+    if taken and runs.find(connection, run_id) is None:
+        raise RequestFailed(f"a job has the id {taken[0].id!r}, which this run needs", "conflict")
+
+
+def jobs_ended(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
     """Moves a run on after some of its jobs have ended. Each comes here once in a generation."""
-    run = runs.get(work.connection, run_id)
-    if run.verdict == State.CANCELLED:
-        end_if_fully_cancelled(work, run)
-        return
+    ended = steps.read_ended_jobs(continuation.data)
     items_by_step = collections.Counter(job.step for job in ended if job.item is not None)
     for name, count in items_by_step.items():
-        fan_outs.items_ended(work, FanOut(run_id, name), count)
+        fan_outs.items_ended(work, run, FanOut(run.id, name), count)
 
-    ended_steps = {job.step: job for job in ended if job.item is None}
+    ended_steps = [job for job in ended if job.item is None]
     if not ended_steps:
         return
-    steps.parents_ended(work, run, ended_steps)
-    went_well = all(job.state in (State.SUCCEEDED, State.SKIPPED) for job in ended_steps.values())
+    steps.tell_children(work, run, of_run(Kind.TELL_CHILDREN, run, data=codec.encode(ended_steps)))
+    went_well = all(job.state in (State.SUCCEEDED, State.SKIPPED) for job in ended_steps)
     verdict = State(run.verdict) if went_well else State.FAILED
     open_steps = run.open_steps - len(ended_steps)
-    runs.update(work.connection, run_id, open_steps=open_steps, verdict=str(verdict))
+    runs.update(work.connection, run.id, open_steps=open_steps, verdict=str(verdict))
     if not open_steps:
         end(work, run, verdict)
+
+
+def begin(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    """Starts the first steps of a run whose steps are all written."""
+    if run.open_steps:
+        steps.find_ready(work, run, continuation)
+    else:  # It was resumed, but every step had succeeded.
+        end(work, run, State(run.verdict))
 
 
 def end(work: UnitOfWork, run: Row, state: State) -> None:
@@ -87,7 +104,13 @@ def end(work: UnitOfWork, run: Row, state: State) -> None:
     work.finished_ids.append(run.id)
     work.ended_runs.append(runs.get(work.connection, run.id))
     if run.schedule is not None:
-        work.ended_ticks.append((run.schedule, run.tick))
+        note_tick_ended(work, run.schedule, run.tick)
+
+
+def note_tick_ended(work: UnitOfWork, schedule: str, tick: float) -> None:
+    """Has a schedule told that the job or run of one of its ticks has ended."""
+    its_subject = subject(SCHEDULE, schedule)
+    work.todo.append(Continuation(subject=its_subject, kind=Kind.END_TICK, data=codec.encode(tick)))
 
 
 def end_if_fully_cancelled(work: UnitOfWork, run: Row) -> None:
@@ -102,30 +125,23 @@ def resume(work: UnitOfWork, run_id: str) -> None:
     run = runs.get(connection, run_id)
     if run.state == State.SUCCEEDED:
         return
-    parents = stored_steps.parents_by_step(connection, run_id)
-    if not parents:
+    if not stored_steps.in_range(connection, run_id, 0, 1):
         raise RequestFailed(f"run {run_id!r} is a tick that has not started", "conflict")
     if run.state == State.RUNNING or runs.has_unfinished_jobs(connection, run_id):
         raise RequestFailed(f"run {run_id!r} is still running: wait, or cancel it", "conflict")
 
-    done = stored_steps.succeeded(connection, run_id)
-    open_parents = {name: len(set(parents[name]) - done) for name in parents if name not in done}
     runs.update(
         connection,
         run_id,
         state=str(State.RUNNING),
         verdict=str(State.SUCCEEDED),
         finished_at=None,
-        open_steps=len(open_parents),
+        open_steps=0,
+        unprepared=1,
         generation=run.generation + 1,
         **_trace_columns(work, run_id, run.name, run.schedule, run.traceparent),
     )
-    runs.close_jobs(connection, run_id)  # A late event of the last generation must move nothing.
-    run = runs.get(connection, run_id)
-    if open_parents:
-        _reopen_steps(work, run, open_parents)
-    else:
-        end(work, run, State.SUCCEEDED)
+    work.todo.append(of_run(Kind.REOPEN_STEPS, runs.get(connection, run_id)))
 
 
 def as_hook_subject(run: Row) -> Run:
@@ -141,17 +157,6 @@ def as_hook_subject(run: Row) -> Run:
         parent=run.traced_from if is_traced else run.traceparent,
         traceparent=run.traceparent,
     )
-
-
-def _reopen_steps(work: UnitOfWork, run: Row, open_parents: dict[str, int]) -> None:
-    specs = stored_steps.specs(work.connection, run.id, open_parents)
-    apply(work, RESUME, [step_jobs.placeholder(work, run, n, step) for n, step in specs.items()])
-    countdowns = [Countdown(name, count, saw_failure=False) for name, count in open_parents.items()]
-    stored_steps.save_countdowns(work.connection, run.id, countdowns)
-    ready = {name: step for name, step in specs.items() if not open_parents[name]}
-    # All parents of these steps have succeeded, so one that waits for a failure has no work.
-    steps.skip_as_not_needed(work, run, [n for n, step in ready.items() if step.when == FAILED])
-    steps.start(work, run, {n: step for n, step in ready.items() if step.when != FAILED})
 
 
 def _trace_columns(

@@ -1,16 +1,22 @@
 """Decides, as the parents of a step end, whether the step starts or is skipped."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import msgspec
 
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import fan_outs, step_jobs
+from broker_sched.model import codec
+from broker_sched.model.continuation import Continuation, Kind, of_run
 from broker_sched.model.errors import InvalidJob
-from broker_sched.model.outcome import failure
+from broker_sched.model.outcome import Outcome, failure
 from broker_sched.model.states import Reason, State
 from broker_sched.model.transitions import FAIL_STEP, SKIP, WAKE
-from broker_sched.model.workflow import FAILED, SUCCEEDED, Step, job_id
+from broker_sched.model.workflow import FAILED, SUCCEEDED, job_id
 from broker_sched.store.queries import steps
 from broker_sched.store.queries.steps import Countdown
 from broker_sched.store.sql import Row
@@ -19,10 +25,50 @@ _UPSTREAM_FAILED = failure(Reason.UPSTREAM_FAILED, "a step before it did not suc
 _NOT_NEEDED = failure(Reason.NOT_NEEDED, "no step before it failed")
 
 
-def start(work: UnitOfWork, run: Row, ready: Mapping[str, Step]) -> None:
-    """Starts waiting steps whose parents have ended. One whose job cannot be built fails."""
-    built = []
-    for name, step in ready.items():
+class EndedJob(NamedTuple):
+    """What a run must learn of one of its jobs."""
+
+    step: str
+    item: int | None
+    state: str
+    reason: str | None
+
+    @classmethod
+    def of(cls, job: Row) -> Self:
+        return cls(job.step, job.item, job.state, job.reason)
+
+
+read_ended_jobs = msgspec.json.Decoder(list[EndedJob]).decode
+
+
+def find_ready(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    """Starts the steps that wait for no parent, once all of a run's steps are written."""
+    end = continuation.cursor + work.budget.slice_rows
+    rows = steps.in_range(work.connection, run.id, continuation.cursor, end)
+    if len(rows) == work.budget.slice_rows:
+        work.todo.append(continuation.then(cursor=end))
+    ready = [row for row in rows if row.open_parents is None]
+    # In a resumed run all its parents have succeeded, so a step that waits for a failure is spare.
+    spare = {row.name for row in ready if row.runs_when == FAILED and not row.saw_failure}
+    _skip(work, run, list(steps.still_held(work.connection, run.id, spare)), _NOT_NEEDED)
+    _start(work, run, [row.name for row in ready if row.name not in spare])
+
+
+def start_named(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    _start(work, run, codec.decode(continuation.data))
+
+
+def _start(work: UnitOfWork, run: Row, ready: Sequence[str]) -> None:
+    """Starts steps whose parents have ended. One whose job cannot be built fails."""
+    held = steps.still_held(work.connection, run.id, ready)  # One may have been cancelled.
+    names = [name for name in ready if name in held]
+    specs = steps.specs(work.connection, run.id, names)
+    built, size = [], 0
+    for index, name in enumerate(names):
+        if index and (size > work.budget.slice_bytes or work.budget.is_spent):
+            work.todo.append(of_run(Kind.START_STEPS, run, data=codec.encode(names[index:])))
+            break
+        step = specs[name]
         try:
             arguments = step_jobs.resolve_arguments(work, run, step)
             if step.for_each is not None:
@@ -31,22 +77,32 @@ def start(work: UnitOfWork, run: Row, ready: Mapping[str, Step]) -> None:
                 job = step_jobs.build(work, run, name, step, arguments)
                 job.properties = step_jobs.parent_links(work, run, step)
                 built.append(job)
+                size += len(job.body or b"")
         except InvalidJob as error:
             apply(work, FAIL_STEP, [job_id(run.id, name)], failure(error.reason, str(error)))
     apply(work, WAKE, built)
 
 
-def skip_as_not_needed(work: UnitOfWork, run: Row, names: Sequence[str]) -> None:
-    apply(work, SKIP, [job_id(run.id, name) for name in names], _NOT_NEEDED)
+def _skip(work: UnitOfWork, run: Row, names: Sequence[str], why: Outcome) -> None:
+    apply(work, SKIP, [job_id(run.id, name) for name in names], why)
 
 
-def parents_ended(work: UnitOfWork, run: Row, ended: Mapping[str, Row]) -> None:
-    """Starts or skips the children that waited only for these steps, which are given by name."""
+def tell_children(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
+    """Starts or skips the children that waited only for these ended steps.
+
+    The cursor counts the pairs of a parent and a child that have been dealt with.
+    """
     connection = work.connection
-    ended_parents: dict[str, list[Row]] = collections.defaultdict(list)
-    for parent, children in steps.children_by_step(connection, run.id, ended).items():
-        for child in children:
-            ended_parents[child].append(ended[parent])
+    ended = read_ended_jobs(continuation.data)
+    children = steps.children_by_step(connection, run.id, [parent.step for parent in ended])
+    pairs = ((parent, child) for parent in ended for child in children.get(parent.step, ()))
+    end = continuation.cursor + work.budget.slice_rows
+    ended_parents: dict[str, list[EndedJob]] = collections.defaultdict(list)
+    for parent, name in itertools.islice(pairs, continuation.cursor, end):
+        ended_parents[name].append(parent)
+    if next(pairs, None):
+        work.todo.append(continuation.then(cursor=end))
+    work.budget.spend(len(ended_parents))
 
     countdowns, ready, after_failure, not_needed = [], [], [], []
     for child in steps.undecided(connection, run.id, ended_parents):
@@ -62,14 +118,12 @@ def parents_ended(work: UnitOfWork, run: Row, ended: Mapping[str, Row]) -> None:
             not_needed.append(child.name)
     steps.save_countdowns(connection, run.id, countdowns)
 
-    apply(work, SKIP, [job_id(run.id, name) for name in after_failure], _UPSTREAM_FAILED)
-    skip_as_not_needed(work, run, not_needed)
-    # A step may have been cancelled while it waited.
-    waiting = steps.still_waiting(connection, [job_id(run.id, name) for name in ready])
-    start(work, run, steps.specs(connection, run.id, [name for name in ready if name in waiting]))
+    _skip(work, run, after_failure, _UPSTREAM_FAILED)
+    _skip(work, run, not_needed, _NOT_NEEDED)
+    _start(work, run, ready)
 
 
-def _count_down(step: Row, parents: Sequence[Row]) -> tuple[Countdown, bool]:
+def _count_down(step: Row, parents: Sequence[EndedJob]) -> tuple[Countdown, bool]:
     """The step's countdown now that these parents have ended, and whether it runs at zero."""
     unsuccessful = [parent for parent in parents if parent.state != State.SUCCEEDED]
     saw_failure = step.saw_failure or any(p.reason != Reason.NOT_NEEDED for p in unsuccessful)

@@ -19,7 +19,16 @@ from broker_sched.model.errors import (
 from broker_sched.model.job import Job
 from broker_sched.model.schedule import Schedule
 from broker_sched.protocol.requests import OPERATIONS
-from broker_sched.server.operations import dead, jobs, queues, runs, schedules, server, workers
+from broker_sched.server.operations import (
+    aside,
+    dead,
+    jobs,
+    queues,
+    runs,
+    schedules,
+    server,
+    workers,
+)
 from broker_sched.server.operations.context import Context, log
 from broker_sched.store.database import BadData, StoreUnavailable
 
@@ -32,6 +41,7 @@ _GROUPS = {
     "schedules": schedules,
     "queues": queues,
     "workers": workers,
+    "aside": aside,
     "server": server,
 }
 _WHAT: dict[type, str] = {Job: "job", Schedule: "schedule"}

@@ -27,7 +27,12 @@ CANCEL = Change("cancelled", bulk.cancel_chunk, search.IS_UNFINISHED)
 
 
 async def change_all(
-    context: Context, change: Change, params: ChangeDead, states: Sequence[State | None]
+    context: Context,
+    change: Change,
+    params: ChangeDead,
+    states: Sequence[State | None],
+    *,
+    logs: bool = True,
 ) -> Changed:
     # A dead letter and its event travel apart, and the later one would bring a purged row back.
     await context.catch_up_or_refuse()
@@ -42,7 +47,7 @@ async def change_all(
             total += count
             if before is None:
                 break
-    if not params.dry_run:
+    if logs and not params.dry_run:
         which = codec.encode(params).decode()
         log_change("jobs %s: %d, matching %.500s", change.verb, total, which)
     return Changed(total)

@@ -1,11 +1,12 @@
 """What an operation works with."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from broker_sched.amqp.errors import ConnectionLost
@@ -15,6 +16,7 @@ from broker_sched.client.submitting import MessageBuilder
 from broker_sched.model.errors import RequestFailed
 from broker_sched.server.broker_session import BrokerSession
 from broker_sched.server.count_cache import CountCache
+from broker_sched.server.health import Health
 from broker_sched.server.transactions import Transactions
 from broker_sched.server.waiters import Waiters
 from broker_sched.store.database import Database
@@ -54,7 +56,11 @@ class Context:
     builder: MessageBuilder
     session: ClientSession
     carry_out: Callable[[str, bytes], Awaitable[Any]]
+    health: Health
+    until_relayed: Callable[[], Awaitable[None]]
     broker: BrokerSession | None = None
+    repairs: collections.Counter[str] = field(default_factory=collections.Counter)
+    """What the rescuer has repaired, by kind."""
 
     async def catch_up(self) -> None:
         """Waits, for any time, until all that the broker has confirmed so far is recorded."""

@@ -89,13 +89,16 @@ async def wait(context: Context, params: WaitForJobs) -> Finished:
         await context.catch_up()
         is_caught_up = True
 
-    with context.waiters.watching(params.ids) as ended:
-        while True:
-            ended.clear()
+    watched = set(params.ids)
+    while True:
+        with context.waiters.watching(watched) as ended:
             is_sure = is_caught_up
             found = await context.database.read(job_status.finished, params.ids)
             if found.jobs or (found.missing and is_sure):
                 return Finished(found.jobs, found.missing if is_sure else [], found.aliases)
+            if not watched.issuperset(found.aliases.values()):
+                watched = watched.union(found.aliases.values())  # A duplicate ends with its job.
+                continue
             try:
                 async with asyncio.timeout_at(deadline):
                     await (first_of(ended.wait(), catch_up()) if found.missing else ended.wait())

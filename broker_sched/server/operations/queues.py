@@ -1,5 +1,8 @@
 """The operations `queues.*`."""
 
+import asyncio
+
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.engine.notices import set_queue_paused
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.job import read_queue_name
@@ -10,6 +13,7 @@ from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store.queries import notices
 
 _MOST_QUEUES = 1000
+_NOTICE_TIMEOUT = 3
 
 
 async def list_(context: Context, params: Nothing) -> Queues:
@@ -30,8 +34,15 @@ async def _set_paused(context: Context, params: PickByName, is_paused: bool) -> 
         name = read_queue_name(params.name)
     except ValueError as error:
         raise RequestFailed(str(error)) from None
+    if context.broker is None:
+        raise ConnectionLost("the server is not connected, so it cannot tell the workers")
     await context.transactions.run(set_queue_paused, name, is_paused)
     log_change("%s queue %r", "paused" if is_paused else "resumed", name)
+    try:
+        await asyncio.wait_for(context.until_relayed(), _NOTICE_TIMEOUT)
+    except TimeoutError:
+        cause = "the change is stored, but the broker has not taken it, so workers do not know yet"
+        raise RequestFailed(cause, "unavailable") from None
     return (await _statuses(context, name))[0]
 
 

@@ -7,10 +7,14 @@ import asyncio
 import time
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from broker_sched.engine.bulk import CHUNK_SIZE
 from broker_sched.engine.resend import resend_some
 from broker_sched.model import codec
+from broker_sched.model.states import Reason, State
 from broker_sched.protocol.requests import Changed, ResendJobs
+from broker_sched.server.operations import bulk
 from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store.queries import lost_jobs
 from broker_sched.store.sql import chunks
@@ -36,6 +40,11 @@ async def resend_lost(context: Context, params: ResendJobs) -> Changed:
                 continue
             while count := await context.transactions.run(resend_some, snapshot):
                 total += count
+    if params.reason in (None, Reason.LOST):  # Those that the rescuer has ended already.
+        ended = replace(params, reason=str(Reason.LOST))
+        total += (
+            await bulk.change_all(context, bulk.REPLAY, ended, [State.FAILED], logs=False)
+        ).count
     if not params.dry_run:
         log_change("jobs resent: %d, matching %.500s", total, codec.encode(params).decode())
     return Changed(total)

@@ -4,20 +4,26 @@ import asyncio
 import contextlib
 
 from broker_sched.engine.cancel import cancel_run
-from broker_sched.engine.workflows import runs
+from broker_sched.engine.workflows import preparing, runs
 from broker_sched.model import workflow
+from broker_sched.model.continuation import RUN, subject
+from broker_sched.model.errors import RequestFailed
 from broker_sched.model.status import RunStatus, RunSummary
 from broker_sched.protocol.headers import traceparent_in
 from broker_sched.protocol.requests import Cancelled, GetRun, ListRuns, PickRun, RunPage
 from broker_sched.server.operations.context import CALLER, Context, log_change
-from broker_sched.store.queries import run_status
+from broker_sched.store.queries import run_status, set_aside
+from broker_sched.store.queries import runs as stored_runs
+from broker_sched.store.sql import Connection
 
 
 async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:
-    graph = await asyncio.to_thread(workflow.check, params)
+    plan = await asyncio.to_thread(preparing.plan, params)
+    if params.id is not None and len(plan.slices) > 1:  # The transaction checks only the first.
+        await context.database.read_slowly(runs.refuse_taken_ids, params.id, params.steps)
     parent = traceparent_in(CALLER.get().headers)
-    run_id = await context.transactions.run(runs.submit, params, graph, traceparent=parent)
-    return await context.database.read(run_status.summary, run_id)
+    run_id = await context.transactions.run(runs.submit, plan, traceparent=parent)
+    return await _summary_once_prepared(context, run_id)
 
 
 async def get(context: Context, params: GetRun) -> RunStatus:
@@ -45,4 +51,19 @@ async def resume(context: Context, params: PickRun) -> RunSummary:
     await context.try_to_catch_up(2)
     await context.transactions.run(runs.resume, params.id)
     log_change("resumed run %r", params.id)
-    return await context.database.read(run_status.summary, params.id)
+    return await _summary_once_prepared(context, params.id)
+
+
+async def _summary_once_prepared(context: Context, run_id: str) -> RunSummary:
+    """Waits until all of a run's steps are written, so that the caller can ask for any of them."""
+
+    def read(connection: Connection) -> RunSummary | None:
+        if not stored_runs.get(connection, run_id).unprepared:
+            return run_status.summary(connection, run_id)
+        if failed := set_aside.get(connection, subject(RUN, run_id)):
+            raise RequestFailed(f"run {run_id!r} is set aside: {failed.cause}", "conflict")
+        return None
+
+    while (summary := await context.database.read(read)) is None:
+        await asyncio.sleep(0.05)
+    return summary

@@ -1,6 +1,7 @@
 """The operations `schedules.*`."""
 
 import asyncio
+import time
 
 from broker_sched.engine.schedules import definitions
 from broker_sched.model.errors import RequestFailed
@@ -18,6 +19,9 @@ from broker_sched.protocol.requests import (
 )
 from broker_sched.server.operations.context import Context, log_change
 from broker_sched.store.queries import schedules
+from broker_sched.store.sql import chunks
+
+_SCHEDULES_AT_ONCE = 100
 
 
 async def put(context: Context, params: Schedule) -> ScheduleStatus:
@@ -55,7 +59,14 @@ async def trigger(context: Context, params: PickByName) -> Ticked:
 
 
 async def backfill(context: Context, params: Backfill) -> Ticked:
-    ids = await context.transactions.run(definitions.backfill, params)
+    row = await context.database.read(schedules.get, params.name)
+    schedule = schedules.read_schedule(row.spec)
+    times = await asyncio.to_thread(definitions.past_ticks, schedule, params, time.time())
+    ids = []
+    while times:
+        new, count = await context.transactions.run(definitions.backfill, params.name, times)
+        ids += new
+        del times[:count]
     log_change("backfilled schedule %r; new ticks: %d", params.name, len(ids))
     return Ticked(ids)
 
@@ -70,7 +81,18 @@ async def sync(context: Context, params: SyncSchedules) -> Synced:
     if len({schedule.name for schedule in params.schedules}) < len(params.schedules):
         raise RequestFailed("two schedules have the same name")
     checked = await asyncio.to_thread(lambda: [check(schedule) for schedule in params.schedules])
-    return await context.transactions.run(definitions.sync, params.app, checked)
+    return await sync_checked(context, SyncSchedules(params.app, checked))
+
+
+async def sync_checked(context: Context, params: SyncSchedules) -> Synced:
+    """Makes the stored schedules of an app those that it declares, a few at a time."""
+    gone = await context.database.read(definitions.outdated, params.app, params.schedules)
+    for names in chunks(gone, _SCHEDULES_AT_ONCE):
+        await context.transactions.run(definitions.remove_all, names)
+    changed = 0
+    for some in chunks(params.schedules, _SCHEDULES_AT_ONCE):
+        changed += await context.transactions.run(definitions.put, some, params.app)
+    return Synced(changed=changed, removed=len(gone))
 
 
 async def _log_and_get(context: Context, verb: str, name: str) -> ScheduleStatus:

@@ -1,21 +1,20 @@
 """Sleeps until something in the store is due: a job, a tick, or a rate limit's permit."""
 
 import asyncio
-import logging
 import math
 import time
 
 from broker_sched.engine.timers import run_due
 from broker_sched.loops import wait_for
+from broker_sched.server.health import CLOCK
 from broker_sched.server.services.relay import Relay
 from broker_sched.server.transactions import Transactions
 from broker_sched.store.database import Database, until_available
 from broker_sched.store.queries.timers import next_due
 
-log = logging.getLogger("broker_sched.server")
-
 # This also bounds how late it takes over what a dead server was waiting for.
 _LONGEST_SLEEP = 1.0
+_PAUSE_IF_LOCKED = 0.005
 _MISSED_AFTER = 60
 """A tick that is this many seconds late counts as missed, also while a server is running."""
 
@@ -35,7 +34,8 @@ class Clock:
         started_at = time.time()
         while True:
             self._due_at = math.inf
-            self.wake_at(await until_available(lambda: database.read(next_due)))
+            with transactions.health.working(CLOCK, lambda: "the database cannot be read"):
+                self.wake_at(await until_available(lambda: database.read(next_due)))
             self._moved.clear()
             look_again = time.monotonic() + _LONGEST_SLEEP
             while (wait := min(self._due_at - time.time(), look_again - time.monotonic())) > 0:
@@ -43,14 +43,7 @@ class Clock:
                 self._moved.clear()
             if self._due_at <= time.time():
                 # While the broker cannot take more, jobs stay where they can be cancelled exactly.
-                await wait_for(relay.has_room, 5)
+                await wait_for(relay.has_no_backlog, 5)
                 missed_before = max(started_at - 1, time.time() - _MISSED_AFTER)
-                await _run_due(transactions, missed_before)
-
-
-async def _run_due(transactions: Transactions, missed_before: float) -> None:
-    try:
-        await until_available(lambda: transactions.run(run_due, missed_before))
-    except Exception:  # The tracker and the requests go on, so that an operator can step in.
-        log.exception("the clock failed; trying again")
-        await asyncio.sleep(_LONGEST_SLEEP)
+                if not await transactions.run_until_done(CLOCK, run_due, missed_before):
+                    await asyncio.sleep(_PAUSE_IF_LOCKED)

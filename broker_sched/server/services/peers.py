@@ -68,19 +68,23 @@ class Peers:
             for chunk in chunks(ids, 10_000):
                 self._tasks.start(self._broadcast(_PeerMessage(self._name, chunk)))
 
-    async def flush_others(self) -> None:
-        """Returns once the other trackers have committed what they hold. It has no deadline."""
+    async def flush_others(self) -> int:
+        """Waits, for any time, until the other trackers have committed what they hold.
+
+        Returns how many did. One that went away meanwhile has not.
+        """
         question = secrets.token_hex(8)
         answered, has_new_answer = self._questions[question] = set[str](), asyncio.Event()
         try:
-            while len(answered) < (others := await self._count_others()):
+            while len(answered) < (others := await self.count_others()):
                 await self._broadcast(_PeerMessage(self._name, ask=question))
                 while len(answered) < others and await wait_for(has_new_answer, 1):
                     has_new_answer.clear()
         finally:
             del self._questions[question]
+        return len(answered)
 
-    async def _count_others(self) -> int:
+    async def count_others(self) -> int:
         """Counts the other servers by their consumers of requests, since each has exactly one."""
         declare = self._channel.pika.queue_declare
         found = await self._channel.call(declare, self._names.control, passive=True)

@@ -1,41 +1,57 @@
 """Removes old rows: final jobs and runs, statistics, workers and notices."""
 
 import asyncio
+import functools
+import logging
 import time
 
-from broker_sched.engine import notices
+from broker_sched.engine import notices, retention
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.protocol.notices import KEPT_SECONDS
 from broker_sched.server.transactions import Transactions
 from broker_sched.settings import Settings
-from broker_sched.store.database import Database, until_available
-from broker_sched.store.queries import retention, stats, workers
+from broker_sched.store.database import BadData, Database, until_available
+from broker_sched.store.queries import stats, workers
+from broker_sched.store.queries.notices import Subject
 from broker_sched.store.sql import Connection
 
+log = logging.getLogger("broker_sched.server")
 
-async def prune_old_rows(database: Database, settings: Settings) -> None:
+
+async def prune_old_rows(
+    database: Database, transactions: Transactions, settings: Settings
+) -> None:
     pause = max(0.1, min(60, settings.retention / 2, settings.dead_retention / 2))
     while True:
-        for state in FINAL_STATES:
-            age = settings.dead_retention if state is State.FAILED else settings.retention
-            await _prune_jobs(database, state, ended_before=time.time() - age)
-        await until_available(lambda: database.write(_prune_stats_and_workers))
+        try:
+            for state in FINAL_STATES:
+                age = settings.dead_retention if state is State.FAILED else settings.retention
+                await _prune_jobs(transactions, state, ended_before=time.time() - age)
+            while await until_available(lambda: database.write(_prune_stats_and_workers)):
+                pass
+        except BadData as error:
+            log.error("old rows cannot be removed: %s", error)
         await asyncio.sleep(pause)
 
 
 async def prune_and_repeat_notices(transactions: Transactions) -> None:
+    """Run it anew on each connection, since the broker may have lost the stream of notices."""
     while True:
-        await until_available(lambda: transactions.run(notices.repeat))
+        after: Subject | None = ("", "")
+        while after is not None:
+            after = await until_available(
+                functools.partial(transactions.run, notices.repeat, after)
+            )
         await asyncio.sleep(KEPT_SECONDS / 4)
 
 
-async def _prune_jobs(database: Database, state: State, ended_before: float) -> None:
+async def _prune_jobs(transactions: Transactions, state: State, ended_before: float) -> None:
     while await until_available(
-        lambda: database.write(retention.remove_some_ended_before, state, ended_before)
+        lambda: transactions.run(retention.remove_some_ended_before, state, ended_before)
     ):
         pass
 
 
-def _prune_stats_and_workers(connection: Connection) -> None:
-    stats.remove_before(connection, time.time() - stats.KEPT_SECONDS)
+def _prune_stats_and_workers(connection: Connection) -> int:
     workers.remove_before(connection, time.time() - workers.KEPT_SECONDS)
+    return stats.remove_before(connection, time.time() - stats.KEPT_SECONDS)

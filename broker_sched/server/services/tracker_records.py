@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from broker_sched.amqp.forwarding import forwarded, pack_properties
+from broker_sched.amqp.forwarding import fits_in_frame, forwarded, pack_properties
 from broker_sched.amqp.topology import Names
 from broker_sched.engine.record import Record
 from broker_sched.model import codec
@@ -21,12 +21,16 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.transitions import REPORTED
 from broker_sched.protocol.events import Event, Events, reply_body
 from broker_sched.protocol.headers import LIMITS, read_job_headers, submitted_at, traceparent_in
-from broker_sched.protocol.message import is_anchor, reply
+from broker_sched.protocol.message import Message, is_anchor, reply, routing_key_text
 from broker_sched.server.batch_consumer import Arrival
 from broker_sched.settings import LARGEST_SIZE
+from broker_sched.store.database import BadData
 from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
 
 log = logging.getLogger("broker_sched.server")
+
+SOURCE_QUEUE = "sched-source-queue"
+"""The header that says, of a message that is set aside in the store, which queue it was in."""
 
 _read_events = msgspec.json.Decoder(Events).decode
 
@@ -74,10 +78,25 @@ def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
         traceparent=copy.traceparent,
     )
     kept = pack_properties(forwarded(properties, {}))
-    records: list[Record] = [copy, DeadLetter(event, kept, arrival.body, arrival.is_redelivered)]
+    records: list[Record] = [copy, DeadLetter(event, kept, arrival.body)]
     if properties.reply_to and error is not None:
         records.append(reply(properties.reply_to, properties.correlation_id, reply_body(event)))
     return records
+
+
+def as_message(arrival: Arrival, queue: str) -> Message:
+    """An arrival as it is set aside. Headers that cannot be stored are dropped."""
+    properties = dict(vars(arrival.properties))
+    headers = properties["headers"] or {}
+    properties["headers"] = (headers if fits_in_frame(headers) else {}) | {SOURCE_QUEUE: queue}
+    return Message(arrival.exchange, arrival.routing_key, arrival.body, properties)
+
+
+def describe(error: Exception) -> str:
+    """Why a message could not be read or recorded."""
+    if isinstance(error, BadData):
+        return f"the database refused it: {error}"
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def time_of(record: Record) -> float | None:
@@ -92,7 +111,7 @@ def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
     return Copy(
         id=job_id,
         task=task,
-        queue=_text(arrival.routing_key),
+        queue=routing_key_text(arrival.routing_key),
         priority=properties.priority,
         submitted_at=submitted_at(properties.headers, properties.timestamp, time.time()),
         body=arrival.body,
@@ -109,7 +128,7 @@ def _job_to_admit(arrival: Arrival, job_id: str) -> PendingJob:
         job,
         job_id,
         submitted_at(headers, properties.timestamp, time.time()),
-        queue=_text(arrival.routing_key),
+        queue=routing_key_text(arrival.routing_key),
         priority=int(job.priority or from_property(properties.priority)),
         generation=job_headers.generation,
         attempt=job_headers.attempt,
@@ -147,7 +166,7 @@ def _reports(arrival: Arrival) -> list[Record]:
                     body=bytes(event.job),
                 )
             )
-        records.append(Report(batch.worker, event, arrival.is_redelivered))
+        records.append(Report(batch.worker, event))
     return records
 
 
@@ -176,7 +195,3 @@ def _last_death(headers: dict[Any, Any]) -> str:
         case [{"reason": str(reason)}, *_]:
             return reason
     return "rejected"
-
-
-def _text(key: str | bytes) -> str:
-    return key if isinstance(key, str) else key.decode(errors="backslashreplace")

@@ -55,5 +55,5 @@ class WorkerRegistry:
     async def _requeue_jobs_of_lost_workers(self) -> None:
         if await self._database.read(workers.jobs_of_lost_workers, most=1):
             await self.flush()
-            if count := await self._transactions.run(requeue_jobs_of_lost_workers):
+            while count := await self._transactions.run(requeue_jobs_of_lost_workers):
                 log.warning("jobs of lost workers that now show as queued: %d", count)

@@ -74,14 +74,16 @@ def submitted(connection: Connection, ids: Sequence[str]) -> dict[str, Submitted
 
 def finished(connection: Connection, ids: Sequence[str]) -> Finished:
     """Those of the jobs that are final, and the ids that the store lacks."""
-    states: dict[str, str] = dict(connection.execute(_states, {"ids": ids}).all())
+    # PostgreSQL refuses a whole query over one such id, and so no job has it there.
+    asked = [each for each in ids if "\0" not in each or connection.dialect.name == "sqlite"]
+    states: dict[str, str] = dict(connection.execute(_states, {"ids": asked}).all())
     holders: dict[str, str] = {}
-    if unknown := [job_id for job_id in ids if job_id not in states]:
+    if unknown := [job_id for job_id in asked if job_id not in states]:
         holders = dict(connection.execute(aliases.select().where(aliases.c.id.in_(unknown))).all())
     if holders:
         states.update(connection.execute(_states, {"ids": list(holders.values())}).all())
     final = [job_id for job_id, state in states.items() if state in FINAL_STATES]
-    missing = [job_id for job_id in unknown if job_id not in holders]
+    missing = [job_id for job_id in ids if job_id not in states and job_id not in holders]
     return Finished(statuses(connection, final) if final else [], missing, holders)
 
 

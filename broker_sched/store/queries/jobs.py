@@ -29,14 +29,32 @@ _BRIEF = columns(
 )
 """What most decisions need to know about a job. The functions below call it a brief row."""
 
+SIZE = (
+    sa.func.coalesce(sa.func.length(jobs.c.body), 0)
+    + sa.func.coalesce(sa.func.length(jobs.c.result), 0)
+).label("size")
+"""The bytes of a job's large columns. Neither database reads the values for it."""
+
 _brief = sa.select(*_BRIEF).where(in_chunk(jobs.c.id))
-_pending = sa.select(*columns(jobs, *PENDING_COLUMNS)).where(in_chunk(jobs.c.id))
+_locked = _brief.order_by(jobs.c.id).with_for_update()
+_ended = _brief.where(jobs.c.phase >= PHASE_DEAD_LETTER)
+_pending = sa.select(*columns(jobs, *PENDING_COLUMNS)).where(in_chunk(jobs.c.id)).with_for_update()
 _update = jobs.update().where(in_chunk(jobs.c.id))
 
 
 def get(connection: Connection, ids: Collection[str]) -> list[Row]:
     """The brief rows of those of the jobs that exist."""
     return run_in_chunks(connection, _brief, ids)
+
+
+def lock(connection: Connection, ids: Collection[str]) -> list[Row]:
+    """Like `get`, and no other transaction can change those rows until this one ends."""
+    return run_in_chunks(connection, _locked, sorted(ids))
+
+
+def get_if_ended(connection: Connection, ids: Collection[str]) -> list[Row]:
+    """The brief rows of those of the jobs whose latest attempt has ended."""
+    return run_in_chunks(connection, _ended, ids)
 
 
 def get_by_seq(connection: Connection, seqs: Sequence[int]) -> Sequence[Row]:
@@ -54,19 +72,19 @@ def find(connection: Connection, pick: PickJob) -> Row | None:
 
 
 def load(connection: Connection, ids: Sequence[str]) -> list[PendingJob]:
-    """Whole jobs, in the order of `ids`."""
+    """Locks and returns whole jobs, in the order of `ids`. It leaves out those that are gone."""
     found = {}
     for row in run_in_chunks(connection, _pending, ids):
         fields: dict[str, Any] = dict(zip(PENDING_COLUMNS, row, strict=True))
         fields["state"] = State(row.state)
         found[row.id] = PendingJob(**fields)
-    return [found[job_id] for job_id in ids]
+    return [found[job_id] for job_id in ids if job_id in found]
 
 
-def load_newest_that_fit(connection: Connection, seqs: Sequence[int]) -> list[PendingJob]:
-    """As many of these jobs as may be in memory together, newest first."""
-    sizes = sa.select(jobs.c.id, sa.func.length(jobs.c.body)).where(jobs.c.seq.in_(seqs))
-    return load(connection, ids_within(connection.execute(sizes.order_by(jobs.c.seq.desc())).all()))
+def newest_that_fit(connection: Connection, seqs: Sequence[int]) -> list[str]:
+    """The ids of as many of these jobs as one transaction may handle, newest first."""
+    sizes = sa.select(jobs.c.id, SIZE).where(jobs.c.seq.in_(seqs))
+    return ids_within(connection.execute(sizes.order_by(jobs.c.seq.desc())).all())
 
 
 def unmasked_body(connection: Connection, job_id: str) -> bytes:
@@ -153,7 +171,7 @@ _close = (
     _update.where(jobs.c.is_open, jobs.c.phase >= PHASE_DEAD_LETTER)
     .where(state_in(unindexed(jobs.c.state), sorted(FINAL_STATES)))
     .values(is_open=False, due_at=None)
-    .returning(*columns(jobs, "id", "state", "reason", "key"))
+    .returning(*columns(jobs, "id", "state", "generation", "reason", "key"))
     .returning(*columns(jobs, "run_id", "step", "item", "schedule", "tick"))
 )
 

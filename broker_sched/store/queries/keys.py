@@ -16,22 +16,22 @@ from broker_sched.store.sql import (
     skip_existing,
 )
 
-_holders = sa.select(*columns(jobs, "task", "key", "id", "properties")).where(
-    in_chunk(jobs.c.key), jobs.c.key.is_not(None)
+_holders = (
+    sa.select(*columns(jobs, "task", "key", "id", "properties"))
+    .where(in_chunk(jobs.c.key), jobs.c.key.is_not(None))
+    .order_by(jobs.c.key)
+    .with_for_update()
 )
 _add_aliases = BulkInsert(aliases, on_conflict=skip_existing)
-_aliases_of = sa.select(aliases.c.id).where(in_chunk(aliases.c.job_id))
 _add_addresses = BulkInsert(askers, on_conflict=skip_existing)
-_addresses_of_ended = (
-    sa.select(askers.c.address, *columns(jobs, "id", "state", "reason", "error", "result"))
-    .join_from(askers, jobs, askers.c.job_id == jobs.c.id)
-    .where(in_chunk(askers.c.job_id), jobs.c.phase >= PHASE_DEAD_LETTER)
+_with_addresses = sa.select(askers.c.job_id).distinct().where(in_chunk(askers.c.job_id))
+_outcome = sa.select(*columns(jobs, "id", "state", "reason", "error", "result")).where(
+    jobs.c.id == sa.bindparam("job"), jobs.c.phase >= PHASE_DEAD_LETTER
 )
-_remove_addresses = askers.delete().where(in_chunk(askers.c.job_id))
 
 
 def holders(connection: Connection, keys: Collection[str]) -> list[Row]:
-    """The jobs of any task that have one of these keys."""
+    """Locks and returns the jobs of any task that have one of these keys."""
     return run_in_chunks(connection, _holders, keys)
 
 
@@ -40,8 +40,9 @@ def add_aliases(connection: Connection, pairs: Sequence[tuple[str, str]]) -> Non
     _add_aliases.run(connection, pairs)
 
 
-def aliases_of(connection: Connection, ids: Collection[str]) -> list[str]:
-    return [row.id for row in run_in_chunks(connection, _aliases_of, ids)]
+def with_reply_addresses(connection: Connection, ids: Collection[str]) -> list[str]:
+    """Those of the jobs for whose end a duplicate waits."""
+    return [row.job_id for row in run_in_chunks(connection, _with_addresses, ids)]
 
 
 def add_reply_addresses(connection: Connection, pairs: Sequence[tuple[str, bytes]]) -> None:
@@ -49,8 +50,13 @@ def add_reply_addresses(connection: Connection, pairs: Sequence[tuple[str, bytes
     _add_addresses.run(connection, pairs)
 
 
-def take_reply_addresses_if_ended(connection: Connection, ids: Collection[str]) -> list[Row]:
-    """Removes and returns the addresses, each with the outcome of its job."""
-    rows = run_in_chunks(connection, _addresses_of_ended, ids)
-    run_in_chunks(connection, _remove_addresses, {row.id for row in rows})
-    return rows
+def outcome_if_ended(connection: Connection, job_id: str) -> Row | None:
+    return connection.execute(_outcome, {"job": job_id}).first()
+
+
+def take_reply_addresses(connection: Connection, job_id: str, most: int) -> Sequence[bytes]:
+    """Removes and returns some of the addresses at which a job's duplicates wait."""
+    of_job = askers.c.job_id == job_id
+    some = sa.select(askers.c.address).where(of_job).limit(most).scalar_subquery()
+    statement = askers.delete().where(of_job, askers.c.address.in_(some))
+    return connection.scalars(statement.returning(askers.c.address)).all()

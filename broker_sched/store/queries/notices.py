@@ -11,6 +11,7 @@ from broker_sched.store.schema import jobs, notices
 from broker_sched.store.sql import (
     BulkInsert,
     Connection,
+    Row,
     columns,
     in_chunk,
     overwrite,
@@ -35,7 +36,8 @@ _still_matters = sa.or_(
 
 
 def save(connection: Connection, made: Sequence[Notice], now: float) -> None:
-    _save.run(connection, [(n.kind, n.name, n.version, n.is_on, now) for n in made])
+    rows = {(n.kind, n.name): (n.kind, n.name, n.version, n.is_on, now) for n in made}
+    _save.run(connection, list(rows.values()))
 
 
 def versions(connection: Connection, subjects: Collection[Subject]) -> dict[Subject, int]:
@@ -48,14 +50,17 @@ def versions(connection: Connection, subjects: Collection[Subject]) -> dict[Subj
     return found
 
 
-def still_needed(connection: Connection) -> list[Notice]:
-    """All pauses, and the cancels of jobs that may yet reach a worker."""
-    query = sa.select(*columns(notices, *Notice.__struct_fields__)).where(_still_matters)
-    return [Notice(*row) for row in connection.execute(query)]
+def page(connection: Connection, after: Subject, most: int) -> Sequence[Row]:
+    """Notices in order. A pause `matters`, and so does a cancel that may yet reach a worker."""
+    key = columns(notices, "kind", "name")
+    query = sa.select(notices, _still_matters.label("matters")).where(sa.tuple_(*key) > after)
+    return connection.execute(query.order_by(*key).limit(most)).all()
 
 
-def remove_unneeded_before(connection: Connection, moment: float) -> None:
-    connection.execute(notices.delete().where(notices.c.made_at < moment, ~_still_matters))
+def remove(connection: Connection, subjects: Collection[Subject]) -> None:
+    for kind in {kind for kind, _ in subjects}:
+        statement = notices.delete().where(notices.c.kind == kind, in_chunk(notices.c.name))
+        run_in_chunks(connection, statement, [name for its, name in subjects if its == kind])
 
 
 def paused_queues(connection: Connection) -> set[str]:

@@ -7,6 +7,8 @@ import sqlalchemy as sa
 
 from broker_sched.model.limits import Permit
 from broker_sched.model.priority import Priority
+from broker_sched.store.queries.jobs import SIZE
+from broker_sched.store.rows import PendingJob
 from broker_sched.store.schema import jobs, lines, slots
 from broker_sched.store.sql import (
     BulkInsert,
@@ -30,7 +32,7 @@ _free = slots.delete().where(*_this_permit)
 _free_at = slots.update().where(*_this_permit).values(frees_at=sa.bindparam("moment"))
 
 
-def take(connection: Connection, attempts: Sequence[Row], needed: Sequence[Permit]) -> None:
+def take(connection: Connection, attempts: Sequence[PendingJob], needed: Sequence[Permit]) -> None:
     """Gives each attempt one of each permit."""
     rows = [
         (job.id, job.generation, job.attempt, permit.key, permit.period, None)
@@ -64,10 +66,13 @@ def free_at(connection: Connection, timed: Sequence[tuple[Row, float]]) -> None:
         connection.execute(_free_at, [_identify(permit) | {"moment": at} for permit, at in timed])
 
 
-def free_due(connection: Connection, now: float) -> set[str]:
-    """Frees the permits whose period is over, and returns the keys of their limits."""
-    statement = slots.delete().where(slots.c.frees_at <= now).returning(slots.c.key)
-    return set(connection.scalars(statement))
+def free_due(connection: Connection, now: float, most: int) -> set[str]:
+    """Frees some permits whose period is over, and returns the keys of their limits."""
+    key = columns(slots, *_PRIMARY_KEY)
+    due = sa.select(*key).where(slots.c.frees_at <= now).order_by(slots.c.frees_at).limit(most)
+    found = connection.execute(due.with_for_update(skip_locked=True)).all()
+    free(connection, found)
+    return {permit.key for permit in found}
 
 
 def _identify(permit: Row) -> dict[str, Any]:
@@ -103,7 +108,7 @@ _next_priority = sa.select(sa.func.max(jobs.c.priority)).where(
     _is_in_queue, jobs.c.priority < sa.bindparam("below")
 )
 _next_jobs = (
-    sa.select(*columns(jobs, "seq", "id", "generation", "attempt"))
+    sa.select(*columns(jobs, "seq", "id"), SIZE)
     .where(_is_in_queue, jobs.c.priority == sa.bindparam("its_priority"))
     .where(jobs.c.seq > sa.bindparam("after"))
     .order_by(jobs.c.seq)

@@ -1,48 +1,53 @@
-"""Removes jobs and runs that ended long ago."""
+"""Finds and removes jobs and runs that ended long ago."""
+
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from broker_sched.model.rank import PHASE_DEAD_LETTER
 from broker_sched.model.states import State
 from broker_sched.protocol.notices import RUN
-from broker_sched.store.queries.jobs import remove
+from broker_sched.store.queries.jobs import SIZE
 from broker_sched.store.schema import jobs, notices, runs, steps
-from broker_sched.store.sql import Connection
-
-_MOST_JOBS = 500
-_MOST_RUNS = 50
+from broker_sched.store.sql import Connection, ids_within, in_chunk, run_in_chunks
 
 
-def remove_some_ended_before(connection: Connection, state: State, moment: float) -> int:
-    """Returns how many jobs and runs went. Call it again until that is zero.
-
-    A run goes as a whole. A provisional cancel stays, and so does a run whose cancel workers must
-    still hear of.
-    """
-    old_jobs = sa.select(jobs.c.id).where(
+def old_jobs(connection: Connection, state: State, moment: float, most: int) -> list[str]:
+    """The ids of jobs that ended before then. Steps and provisional cancels are left out."""
+    query = sa.select(jobs.c.id, SIZE).where(
         jobs.c.state == str(state),
         jobs.c.finished_at < moment,
         jobs.c.run_id.is_(None),
         jobs.c.phase >= PHASE_DEAD_LETTER,
     )
-    ids = connection.scalars(old_jobs.limit(_MOST_JOBS)).all()
-    remove(connection, ids)
-    count = len(ids)
+    locking = query.order_by(jobs.c.finished_at).limit(most).with_for_update(skip_locked=True)
+    return ids_within(connection.execute(locking).all())
 
+
+def remove_old_runs(
+    connection: Connection, state: State, moment: float, most: int
+) -> Sequence[str]:
+    """Removes the rows of old runs, without their steps and jobs, and returns their ids.
+
+    A run stays for as long as workers must still hear of its cancel.
+    """
     has_notice = sa.exists().where(notices.c.kind == RUN, notices.c.name == runs.c.id)
-    old_runs = sa.select(runs.c.id).where(
+    query = sa.select(runs.c.id).where(
         runs.c.state == str(state), runs.c.finished_at < moment, ~has_notice
     )
-    for run_id in connection.scalars(old_runs.limit(_MOST_RUNS)).all():
-        count += _remove_run(connection, run_id)
-        if count > 2 * _MOST_JOBS:
-            break
-    return count
+    ids = connection.scalars(query.limit(most).with_for_update(skip_locked=True, of=runs)).all()
+    run_in_chunks(connection, runs.delete().where(in_chunk(runs.c.id)), ids)
+    return ids
 
 
-def _remove_run(connection: Connection, run_id: str) -> int:
-    ids = connection.scalars(sa.select(jobs.c.id).where(jobs.c.run_id == run_id)).all()
-    remove(connection, ids)
-    connection.execute(steps.delete().where(steps.c.run_id == run_id))
-    connection.execute(runs.delete().where(runs.c.id == run_id))
-    return len(ids) + 1
+def jobs_of_run(connection: Connection, run_id: str, most: int) -> list[str]:
+    query = sa.select(jobs.c.id, SIZE).where(jobs.c.run_id == run_id).limit(most)
+    return ids_within(connection.execute(query).all())
+
+
+def remove_steps(connection: Connection, run_id: str, most: int) -> int:
+    """Removes some of a run's steps, and returns how many."""
+    of_run = steps.c.run_id == run_id
+    names = connection.scalars(sa.select(steps.c.name).where(of_run).limit(most)).all()
+    run_in_chunks(connection, steps.delete().where(of_run, in_chunk(steps.c.name)), names)
+    return len(names)

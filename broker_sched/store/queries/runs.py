@@ -1,12 +1,13 @@
 """What the engine reads and writes about runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import sqlalchemy as sa
 
 from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound
+from broker_sched.model.rank import PHASE_UNRELEASED
 from broker_sched.model.states import UNFINISHED_STATES, State
 from broker_sched.store.schema import jobs, runs
 from broker_sched.store.sql import Connection, Row, in_chunk, run_in_chunks, state_in
@@ -19,9 +20,13 @@ _unfinished_jobs = sa.select(jobs.c.id, jobs.c.state).where(
 )
 
 
-def get(connection: Connection, run_id: str) -> Row:
+def find(connection: Connection, run_id: str) -> Row | None:
     """A run's row, without its `meta` and `params`."""
-    if run := connection.execute(_get, {"run": run_id}).first():
+    return connection.execute(_get, {"run": run_id}).first()
+
+
+def get(connection: Connection, run_id: str) -> Row:
+    if run := find(connection, run_id):
         return run
     raise JobNotFound(f"there is no run {run_id!r}")
 
@@ -54,16 +59,24 @@ def update(connection: Connection, run_id: str, **values: Any) -> None:
     connection.execute(_update, {"run": run_id, **values})
 
 
-def unfinished_jobs(connection: Connection, run_id: str) -> Sequence[Row]:
-    return connection.execute(_unfinished_jobs.add_columns(jobs.c.phase), {"run": run_id}).all()
-
-
 def has_unfinished_jobs(connection: Connection, run_id: str) -> bool:
     return connection.scalar(_unfinished_jobs.limit(1), {"run": run_id}) is not None
 
 
-def close_jobs(connection: Connection, run_id: str) -> None:
-    """Makes sure that nothing more follows from the end of any job that the run has now."""
-    # Naming every state lets the run's index find the jobs.
-    of_run = jobs.c.run_id == run_id, state_in(jobs.c.state, State)
-    connection.execute(jobs.update().where(*of_run, jobs.c.is_open).values(is_open=False))
+def jobs_in(
+    connection: Connection, run_id: str, states: Iterable[State | None], most: int
+) -> list[str]:
+    """The ids of some of the run's jobs in these states."""
+    query = sa.select(jobs.c.id).where(jobs.c.run_id == run_id, state_in(jobs.c.state, states))
+    return list(connection.scalars(query.limit(most)))
+
+
+def running_jobs(connection: Connection, run_id: str, most: int, *, fan_outs: bool) -> list[str]:
+    """The ids of some of the run's fan-outs that are running, or of its jobs in workers."""
+    is_fan_out = jobs.c.phase == PHASE_UNRELEASED
+    query = sa.select(jobs.c.id).where(
+        jobs.c.run_id == run_id,
+        jobs.c.state == str(State.RUNNING),
+        is_fan_out if fan_outs else ~is_fan_out,
+    )
+    return list(connection.scalars(query.limit(most)))

@@ -18,6 +18,7 @@ from broker_sched.store.sql import (
     BulkInsert,
     Connection,
     Row,
+    ids_within,
     in_chunk,
     overwrite,
     run_in_chunks,
@@ -49,7 +50,7 @@ _save = BulkInsert(
     schedules, ("name", "app", "paused", "next_at", "spec"), overwrite("app", "next_at", "spec")
 )
 _due = (
-    sa.select(schedules.c.name, schedules.c.next_at, schedules.c.spec)
+    sa.select(schedules.c.name, sa.func.length(schedules.c.spec))
     .where(schedules.c.next_at <= sa.bindparam("now"))
     .order_by(schedules.c.next_at)
     .limit(sa.bindparam("most"))
@@ -75,12 +76,19 @@ def get_many(connection: Connection, names: Collection[str]) -> dict[str, Row]:
     return {row.name: row for row in run_in_chunks(connection, _by_name, names)}
 
 
+def owners(connection: Connection, names: Collection[str]) -> list[Row]:
+    """The name and app of each of the schedules that exists."""
+    query = sa.select(schedules.c.name, schedules.c.app).where(in_chunk(schedules.c.name))
+    return run_in_chunks(connection, query, names)
+
+
 def names_of_app(connection: Connection, app: str) -> set[str]:
     return set(connection.scalars(sa.select(schedules.c.name).where(schedules.c.app == app)))
 
 
-def due(connection: Connection, now: float, most: int) -> Sequence[Row]:
-    return connection.execute(_due, {"now": now, "most": most}).all()
+def due(connection: Connection, now: float, most: int) -> list[str]:
+    """The names of the schedules that have been due longest, and no more than fit in memory."""
+    return ids_within(connection.execute(_due, {"now": now, "most": most}).all())
 
 
 def save(connection: Connection, rows: Sequence[ScheduleRow]) -> None:

@@ -67,11 +67,18 @@ def add(connection: Connection, ends: Sequence[Event], now: float) -> None:
         if event.waited is not None:
             sums.waited += 1
             sums.wait_time += event.waited
-    _add.run(connection, [key + msgspec.structs.astuple(sums) for key, sums in buckets.items()])
+    # In order, so that two servers cannot deadlock.
+    _add.run(
+        connection, sorted(key + msgspec.structs.astuple(sums) for key, sums in buckets.items())
+    )
 
 
-def remove_before(connection: Connection, when: float) -> None:
-    connection.execute(tallies.delete().where(tallies.c.at < int(when)))
+def remove_before(connection: Connection, when: float) -> int:
+    """Removes up to an hour of the sums before a time. Call it again until it returns zero."""
+    if (first := connection.scalar(sa.select(sa.func.min(tallies.c.at)))) is None:
+        return 0
+    statement = tallies.delete().where(tallies.c.at < min(int(when), first + 3600))
+    return connection.execute(statement).rowcount
 
 
 def read(connection: Connection, wanted: GetStats, now: float, counts: dict[str, int]) -> Stats:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from broker_sched.model import codec
 from broker_sched.model.rank import PHASE_UNRELEASED
 from broker_sched.model.states import UNFINISHED_STATES, Reason, State
-from broker_sched.model.workflow import Graph, Step
+from broker_sched.model.workflow import Step, job_id
 from broker_sched.protocol.headers import MOST_LINKS
 from broker_sched.store.schema import jobs, steps
 from broker_sched.store.sql import (
@@ -21,6 +21,7 @@ from broker_sched.store.sql import (
     in_chunk,
     run_in_chunks,
     state_in,
+    unindexed,
 )
 
 _read_step = msgspec.json.Decoder(Step).decode
@@ -37,6 +38,17 @@ class Countdown(NamedTuple):
     saw_failure: bool
 
 
+class NewStep(msgspec.Struct, array_like=True):
+    """A step of a new run, with its place in the graph."""
+
+    name: str
+    position: int
+    level: int
+    parents: list[str]
+    children: list[str]
+    spec: Step
+
+
 _add = BulkInsert(steps)
 _named = steps.c.run_id == sa.bindparam("run"), in_chunk(steps.c.name)
 _this_step = steps.c.run_id == sa.bindparam("run"), steps.c.name == sa.bindparam("step")
@@ -49,32 +61,39 @@ _update = steps.update().where(*_this_step)
 _lower_open_items = _update.values(open_items=steps.c.open_items - sa.bindparam("count")).returning(
     steps.c.open_items
 )
+_in_range = (
+    steps.c.run_id == sa.bindparam("run"),
+    steps.c.position >= sa.bindparam("start"),
+    steps.c.position < sa.bindparam("end"),
+)
 
 
-def add(connection: Connection, run_id: str, specs: dict[str, Step], graph: Graph) -> None:
+def add(connection: Connection, run_id: str, new: Sequence[NewStep]) -> None:
     rows = [
         (
             run_id,
-            name,
-            position,
-            graph.levels[name],
-            step.when,
-            len(graph.parents[name]) or None,
+            step.name,
+            step.position,
+            step.level,
+            step.spec.when,
+            len(step.parents) or None,
             False,  # saw_failure
             0,  # open_items
-            codec.encode(graph.children[name]),
-            codec.encode(graph.parents[name]),
-            codec.encode(step),
+            None,  # free_places
+            codec.encode(step.children),
+            codec.encode(step.parents),
+            codec.encode(step.spec),
         )
-        for position, (name, step) in enumerate(specs.items())
+        for step in new
     ]
     _add.run(connection, rows)
 
 
-def parents_by_step(connection: Connection, run_id: str) -> dict[str, list[str]]:
-    query = sa.select(steps.c.name, steps.c.parents).where(steps.c.run_id == run_id)
-    rows = connection.execute(query.order_by(steps.c.position))
-    return {row.name: codec.decode(row.parents) for row in rows}
+def in_range(connection: Connection, run_id: str, start: int, end: int) -> Sequence[Row]:
+    """The steps at the positions from `start` on and before `end`, without their specs."""
+    listed = columns(steps, "name", "runs_when", "open_parents", "saw_failure", "parents")
+    query = sa.select(*listed).where(*_in_range).order_by(steps.c.position)
+    return connection.execute(query, {"run": run_id, "start": start, "end": end}).all()
 
 
 def children_by_step(
@@ -114,21 +133,23 @@ _result_bytes = sa.func.coalesce(sa.func.sum(sa.func.length(jobs.c.result)), 0)
 _sizes = sa.select(_result_bytes).where(in_chunk(jobs.c.id))
 _results = sa.select(jobs.c.id, jobs.c.result).where(in_chunk(jobs.c.id))
 _outcomes = sa.select(*columns(jobs, "id", "state", "error")).where(in_chunk(jobs.c.id))
-_waiting = sa.select(jobs.c.step).where(in_chunk(jobs.c.id), jobs.c.state == str(State.WAITING))
+_steps_of = sa.select(jobs.c.step).where(in_chunk(jobs.c.id))
+_is_held = (unindexed(jobs.c.state) == str(State.WAITING)) & (jobs.c.phase == PHASE_UNRELEASED)
+_held = _steps_of.where(_is_held).with_for_update()
+_succeeded = _steps_of.where(unindexed(jobs.c.state) == str(State.SUCCEEDED))
 _traces = sa.select(*columns(jobs, "step", "traceparent", "worker")).where(in_chunk(jobs.c.id))
 
 
-def succeeded(connection: Connection, run_id: str) -> set[str]:
-    """The names of the steps that have succeeded."""
-    query = sa.select(jobs.c.step).where(
-        jobs.c.run_id == run_id, jobs.c.state == str(State.SUCCEEDED), jobs.c.item.is_(None)
-    )
-    return set(connection.scalars(query))
+def succeeded(connection: Connection, run_id: str, names: Iterable[str]) -> set[str]:
+    """Those of the steps that have succeeded."""
+    ids = [job_id(run_id, name) for name in names]
+    return {row.step for row in run_in_chunks(connection, _succeeded, ids)}
 
 
-def still_waiting(connection: Connection, ids: Collection[str]) -> set[str]:
-    """The step names of those of the jobs that are waiting."""
-    return {row.step for row in run_in_chunks(connection, _waiting, ids)}
+def still_held(connection: Connection, run_id: str, names: Iterable[str]) -> set[str]:
+    """Those of the steps that have neither started nor ended."""
+    ids = [job_id(run_id, name) for name in names]
+    return {row.step for row in run_in_chunks(connection, _held, ids)}
 
 
 def result_bytes(connection: Connection, ids: Collection[str]) -> int:
@@ -174,10 +195,26 @@ _item_traces = (
 
 
 def begin_fan_out(
-    connection: Connection, fan_out: FanOut, job_id: str, items: int, now: float
+    connection: Connection, fan_out: FanOut, *, items: int, places: int, now: float
 ) -> None:
-    connection.execute(_update, {"run": fan_out.run_id, "step": fan_out.step, "open_items": items})
-    connection.execute(jobs.update().where(jobs.c.id == job_id).values(started_at=now, run_at=None))
+    this_step = {"run": fan_out.run_id, "step": fan_out.step}
+    connection.execute(_update, this_step | {"open_items": items, "free_places": places})
+    own_row = jobs.update().where(jobs.c.id == job_id(*fan_out))
+    connection.execute(own_row.values(started_at=now, run_at=None))
+
+
+def take_places(connection: Connection, fan_out: FanOut, wanted: int) -> int:
+    """Takes up to `wanted` of the places that `max_parallel` leaves, and returns how many."""
+    this_step = {"run": fan_out.run_id, "step": fan_out.step}
+    free = connection.scalar(sa.select(steps.c.free_places).where(*_this_step), this_step) or 0
+    if taken := min(free, wanted):
+        connection.execute(_update, this_step | {"free_places": free - taken})
+    return taken
+
+
+def free_places(connection: Connection, fan_out: FanOut, count: int) -> None:
+    more = _update.values(free_places=sa.func.coalesce(steps.c.free_places, 0) + count)
+    connection.execute(more, {"run": fan_out.run_id, "step": fan_out.step})
 
 
 def lower_open_items(connection: Connection, fan_out: FanOut, count: int) -> int:
@@ -186,38 +223,46 @@ def lower_open_items(connection: Connection, fan_out: FanOut, count: int) -> int
     return connection.scalar(_lower_open_items, params) or 0
 
 
-def request_cancel(connection: Connection, job_id: str) -> None:
+def request_cancel(connection: Connection, fan_out: FanOut) -> None:
     """Notes on a fan-out's own job that it is to end as cancelled once its items have ended."""
-    change = jobs.update().where(jobs.c.id == job_id).values(reason=str(Reason.CANCELLED))
-    connection.execute(change)
+    change = jobs.update().where(jobs.c.id == job_id(*fan_out))
+    connection.execute(change.values(reason=str(Reason.CANCELLED)))
 
 
-def is_cancel_requested(connection: Connection, job_id: str) -> bool:
-    reason = connection.scalar(sa.select(jobs.c.reason).where(jobs.c.id == job_id))
+def is_cancel_requested(connection: Connection, fan_out: FanOut) -> bool:
+    reason = connection.scalar(sa.select(jobs.c.reason).where(jobs.c.id == job_id(*fan_out)))
     return bool(reason == Reason.CANCELLED)
 
 
-def held_items(connection: Connection, fan_out: FanOut, most: int) -> Sequence[str]:
-    """The ids of the first items that `max_parallel` holds back."""
-    query = sa.select(jobs.c.id).where(
+def held_items(connection: Connection, fan_out: FanOut, most: int) -> Sequence[Row]:
+    """The ids and sizes of the first items that `max_parallel` holds back."""
+    query = sa.select(jobs.c.id, sa.func.length(jobs.c.body)).where(
         fan_out.has_item(State.WAITING), jobs.c.phase == PHASE_UNRELEASED
     )
-    return connection.scalars(query.order_by(jobs.c.item).limit(most)).all()
+    return connection.execute(query.order_by(jobs.c.item).limit(most)).all()
 
 
-def unfinished_items(connection: Connection, fan_out: FanOut) -> Sequence[Row]:
-    query = sa.select(jobs.c.id, jobs.c.phase).where(fan_out.has_item(*UNFINISHED_STATES))
-    return connection.execute(query).all()
+def items_in_range(
+    connection: Connection, fan_out: FanOut, states: Sequence[State], start: int, end: int
+) -> dict[int, str]:
+    """The ids, by position, of the items in these states from `start` on and before `end`."""
+    query = sa.select(jobs.c.item, jobs.c.id).where(
+        fan_out.has_item(*states), jobs.c.item >= start, jobs.c.item < end
+    )
+    return dict(connection.execute(query).all())
 
 
-def succeeded_items(connection: Connection, fan_out: FanOut) -> set[int]:
-    """The positions of the items that have succeeded."""
-    return set(connection.scalars(sa.select(jobs.c.item).where(fan_out.has_item(State.SUCCEEDED))))
+def has_unfinished_items_from(connection: Connection, fan_out: FanOut, start: int) -> bool:
+    is_left = sa.exists().where(fan_out.has_item(*UNFINISHED_STATES), jobs.c.item >= start)
+    return bool(connection.scalar(sa.select(is_left)))
 
 
-def unsuccessful_items(connection: Connection, fan_out: FanOut) -> Sequence[str]:
-    query = sa.select(jobs.c.id).where(fan_out.has_item(), jobs.c.state != str(State.SUCCEEDED))
-    return connection.scalars(query.order_by(jobs.c.item)).all()
+def unsuccessful_items(connection: Connection, fan_out: FanOut) -> tuple[int, int]:
+    """How many items did not succeed, and the position of the first."""
+    states = [state for state in State if state is not State.SUCCEEDED]
+    query = sa.select(sa.func.count(), sa.func.min(jobs.c.item)).where(fan_out.has_item(*states))
+    count, first = connection.execute(query).one()
+    return count, first
 
 
 def item_result_bytes(connection: Connection, fan_out: FanOut) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from broker_sched.model.states import State
 from broker_sched.store.schema import jobs, schedules, slots
 from broker_sched.store.sql import Condition, Connection, Row, ids_within, in_chunk, run_in_chunks
 
@@ -33,6 +34,7 @@ _due_jobs = (
     .where(jobs.c.priority == sa.bindparam("its_priority"), jobs.c.due_at <= sa.bindparam("now"))
     .order_by(jobs.c.due_at)
     .limit(sa.bindparam("most"))
+    .with_for_update(skip_locked=True)
 )
 
 
@@ -48,7 +50,7 @@ def next_due(connection: Connection) -> float:
 
 
 def due_jobs(connection: Connection, priorities: list[int], now: float, most: int) -> list[str]:
-    """The ids of due jobs, by priority and then by time, and no more than fit in memory."""
+    """Locks due jobs and returns their ids, by priority and then by time, as many as fit."""
     found: list[Row] = []
     for priority in priorities:
         if len(found) < most:
@@ -62,3 +64,9 @@ def set_due_at(connection: Connection, ids: Collection[str], due_at: float | Non
         run_in_chunks(
             connection, jobs.update().where(in_chunk(jobs.c.id)).values(due_at=due_at), ids
         )
+
+
+def wake_if_not_held(connection: Connection, job_id: str, now: float) -> None:
+    """Makes a job due that is scheduled, or waits for permits."""
+    has_timer = (jobs.c.state == str(State.SCHEDULED)) | jobs.c.blocked_on.is_not(None)
+    connection.execute(jobs.update().where(jobs.c.id == job_id, has_timer).values(due_at=now))

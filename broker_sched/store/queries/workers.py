@@ -25,7 +25,9 @@ _save = BulkInsert(
         set_={name: insert.excluded[name] for name in workers.c.keys()[1:]},
         # Two servers may store one worker's heartbeats out of order, but its clock may step back.
         where=(insert.excluded.sent_at >= workers.c.sent_at)
-        | (insert.excluded.seen_at > workers.c.seen_at + sa.literal_column("4")),
+        | (insert.excluded.seen_at > workers.c.seen_at + sa.literal_column("4"))
+        # So may the server's.
+        | (insert.excluded.seen_at < workers.c.seen_at - sa.literal_column("60")),
     ),
 )
 _has_live_worker = sa.exists().where(
@@ -35,10 +37,9 @@ _of_lost_workers = sa.select(jobs.c.id).where(
     jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None), ~_has_live_worker
 )
 # Only the loss of its worker leaves a job queued with a start time.
-_presumed_lost = sa.select(jobs.c.id).where(
+_presumed_lost = sa.select(jobs.c.id, jobs.c.worker).where(
     in_chunk(jobs.c.id),
     unindexed(jobs.c.state) == str(State.QUEUED),
-    jobs.c.worker == sa.bindparam("name"),
     jobs.c.started_at.is_not(None),
     jobs.c.phase < PHASE_DEAD_LETTER,
 )
@@ -46,8 +47,11 @@ _presumed_lost = sa.select(jobs.c.id).where(
 
 def save(connection: Connection, beats: Sequence[tuple[Heartbeat, float]]) -> None:
     """Stores heartbeats, each with the time of its arrival."""
-    rows = [(beat.name, beat.state, beat.sent_at, at, codec.encode(beat)) for beat, at in beats]
-    _save.run(connection, rows)
+    latest = {
+        beat.name: (beat.name, beat.state, beat.sent_at, at, codec.encode(beat))
+        for beat, at in beats
+    }
+    _save.run(connection, sorted(latest.values()))
 
 
 def jobs_of_lost_workers(connection: Connection, most: int | None = None) -> Sequence[str]:
@@ -56,10 +60,17 @@ def jobs_of_lost_workers(connection: Connection, most: int | None = None) -> Seq
     return connection.scalars(_of_lost_workers.limit(most), {"since": since}).all()
 
 
-def jobs_presumed_lost(connection: Connection, beat: Heartbeat) -> list[str]:
-    """The ids of jobs that the worker is running, though they show as queued."""
-    rows = run_in_chunks(connection, _presumed_lost, beat.running, name=beat.name)
-    return [row.id for row in rows]
+def jobs_presumed_lost(connection: Connection, beats: Sequence[Heartbeat]) -> list[str]:
+    """The ids of jobs that their worker is running, though they show as queued."""
+    running = {(job_id, beat.name) for beat in beats for job_id in beat.running}
+    rows = run_in_chunks(connection, _presumed_lost, {job_id for job_id, _ in running})
+    return [row.id for row in rows if (row.id, row.worker) in running]
+
+
+def latest_heartbeats(connection: Connection) -> list[tuple[Heartbeat, float]]:
+    """The heartbeat of each worker that has not stopped, with the time of its arrival."""
+    rows = connection.execute(workers.select().where(workers.c.state != "stopped"))
+    return [(read_heartbeat(row.heartbeat), row.seen_at) for row in rows]
 
 
 def remove_before(connection: Connection, when: float) -> None:

@@ -1,0 +1,195 @@
+"""Repairs what nothing else would move. Each function returns how many repairs it made.
+
+The rescuer has found the candidates outside this transaction, so each is looked at again here.
+"""
+
+import collections
+import enum
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from broker_sched.engine import release
+from broker_sched.engine.resend import resend
+from broker_sched.engine.schedules import definitions
+from broker_sched.engine.transitions import apply
+from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.engine.workflows import runs
+from broker_sched.model.outcome import CANCELLED, failure
+from broker_sched.model.states import Reason, State
+from broker_sched.model.transitions import CONFIRM_CANCEL, FAIL_STEP, LOSE, LOSE_WORKER
+from broker_sched.store.queries import jobs, lost_jobs, outbox, permits, stuck, timers
+from broker_sched.store.queries import runs as stored_runs
+from broker_sched.store.queries.lost_jobs import Snapshot
+from broker_sched.store.sql import Connection, ids_within
+
+CLOCK_MARGIN = 5
+"""The seconds by which the clocks of two servers may differ without a repair."""
+
+_LOST = failure(Reason.LOST, "its message is in no queue and no worker; was its queue purged?")
+_STRANDED = failure(Reason.LOST, "nothing was left that could start or end this step")
+
+
+class Repair(enum.StrEnum):
+    """A kind of repair, as the log and the metrics name it."""
+
+    RESENT_JOB = "resent_job"
+    LOST_JOB = "lost_job"
+    CONFIRMED_CANCEL = "confirmed_cancel"
+    UNHELD_JOB = "unheld_job"
+    LEAKED_PERMIT = "leaked_permit"
+    IDLE_LIMIT = "idle_limit"
+    MISSING_WAIT_QUEUE = "missing_wait_queue"
+    MISSING_TIMER = "missing_timer"
+    IDLE_RUN = "idle_run"
+    ENDED_TICK = "ended_tick"
+    IDLE_SCHEDULE = "idle_schedule"
+    FUTURE_TIME = "future_time"
+
+
+Repairs = collections.Counter[Repair]
+
+# Jobs whose message is gone
+
+
+def settle_lost(
+    work: UnitOfWork, snapshot: Snapshot, running: Collection[str], wiped_at: float
+) -> Repairs:
+    """Ends or resends some of the jobs that a queue has lost. Call it until it repairs nothing.
+
+    Only a job that has not moved since the broker was wiped is sent again. Any other may have been
+    purged on purpose, or may have run already before the store was restored.
+    """
+    rows = [
+        row for row in lost_jobs.unchanged_since(work.connection, snapshot) if row.id not in running
+    ]
+    fitting = set(ids_within([(row.id, row.size) for row in rows]))
+    cancelled, wiped, lost = [], [], []
+    for row in rows[: len(fitting)]:
+        if row.state == State.CANCELLED:
+            cancelled.append(row.id)
+        elif row.has_body and lost_jobs.last_moved_at(row) < wiped_at:
+            wiped.append(row.id)
+        else:
+            lost.append(row.id)
+    apply(work, CONFIRM_CANCEL, cancelled, CANCELLED)
+    resend(work, wiped)
+    jobs.begin_next_attempt_if_retrying(work.connection, lost)
+    apply(work, LOSE, lost, _LOST)
+    counts = {Repair.CONFIRMED_CANCEL: cancelled, Repair.RESENT_JOB: wiped, Repair.LOST_JOB: lost}
+    return +Repairs({repair: len(ids) for repair, ids in counts.items()})
+
+
+def requeue_unheld(work: UnitOfWork, snapshot: Snapshot, running: Collection[str]) -> int:
+    """Shows jobs as queued that their worker no longer runs. They may then be found lost."""
+    rows = lost_jobs.unchanged_since(work.connection, snapshot)
+    ids = [row.id for row in rows if row.id not in running]
+    apply(work, LOSE_WORKER, ids)
+    return len(ids)
+
+
+# Rows that the store alone shows to be stuck
+
+
+def _free_leaked_permits(work: UnitOfWork, job_ids: Collection[str]) -> int:
+    leaked = stuck.leaked_permits(work.connection, job_ids)
+    permits.free(work.connection, [permit for permit in leaked if permit.period is None])
+    # Nobody knows whether or when such a job started, so its period counts from now.
+    rates = [permit for permit in leaked if permit.period is not None]
+    permits.free_at(work.connection, [(p, work.wake_clock_at(work.now + p.period)) for p in rates])
+    for permit in leaked:
+        work.note_changed_limit(permit.key)
+    return len(leaked)
+
+
+def _grant_idle_limits(work: UnitOfWork, keys: Collection[str]) -> int:
+    idle = stuck.idle_limits(work.connection, keys)
+    for key in idle:
+        work.note_changed_limit(key)
+    return len(idle)
+
+
+def _restore_wait_queues(work: UnitOfWork, names: Collection[str]) -> int:
+    missing = stuck.missing_wait_queues(work.connection, names)
+    for name in missing:
+        release.note_wait_queue(work, name, stuck.needs_of_wait_queue(work.connection, name))
+    return len(missing)
+
+
+def _set_missing_timers(work: UnitOfWork, ids: Collection[str]) -> int:
+    forgotten = stuck.jobs_without_timer(work.connection, ids)
+    timers.set_due_at(work.connection, forgotten, work.wake_clock_at(work.now))
+    return len(forgotten)
+
+
+def _move_idle_runs(work: UnitOfWork, ids: Collection[str]) -> int:
+    """Tells each run of the ends that it has missed. If there are none, it fails what waits."""
+    idle = stuck.idle_runs(work.connection, ids)
+    for count, run_id in enumerate(idle, 1):
+        run = stored_runs.get(work.connection, run_id)
+        most = work.budget.slice_rows
+        if unclosed := stuck.unclosed_jobs(work.connection, run_id):
+            work.jobs_to_close += unclosed
+        elif stranded := stored_runs.jobs_in(work.connection, run_id, FAIL_STEP.sources, most):
+            jobs.close_unconditionally(work.connection, stranded)  # Or a child could start early.
+            apply(work, FAIL_STEP, stranded, _STRANDED)
+            if run.verdict == State.SUCCEEDED:
+                stored_runs.update(work.connection, run_id, verdict=str(State.FAILED))
+        else:
+            runs.end(work, run, State(run.verdict))
+        if work.budget.is_spent:
+            return count
+    return len(idle)
+
+
+def _end_ticks(work: UnitOfWork, names: Collection[str]) -> int:
+    ended = stuck.ended_ticks(work.connection, names)
+    for name, at in ended:
+        runs.note_tick_ended(work, name, at)
+    return len(ended)
+
+
+def _restart_idle_schedules(work: UnitOfWork, names: Collection[str]) -> int:
+    idle = stuck.idle_schedules(work.connection, names)
+    for name in idle:
+        definitions.restart(work, name)
+    return len(idle)
+
+
+class Check(NamedTuple):
+    """One way in which rows can be stuck."""
+
+    repair: Repair
+    find: Callable[[Connection], list[str]]
+    mend: Callable[[UnitOfWork, Collection[str]], int]
+
+
+def _schedules_with_ended_ticks(connection: Connection) -> list[str]:
+    return [name for name, _ in stuck.ended_ticks(connection)]
+
+
+CHECKS = [
+    Check(Repair.LEAKED_PERMIT, stuck.holders_of_leaked_permits, _free_leaked_permits),
+    Check(Repair.MISSING_WAIT_QUEUE, stuck.missing_wait_queues, _restore_wait_queues),
+    Check(Repair.IDLE_LIMIT, stuck.idle_limits, _grant_idle_limits),
+    Check(Repair.MISSING_TIMER, stuck.jobs_without_timer, _set_missing_timers),
+    Check(Repair.IDLE_RUN, stuck.idle_runs, _move_idle_runs),
+    Check(Repair.ENDED_TICK, _schedules_with_ended_ticks, _end_ticks),
+    Check(Repair.IDLE_SCHEDULE, stuck.idle_schedules, _restart_idle_schedules),
+]
+
+# Times that a clock wrote while it was ahead
+
+
+def pull_back_schedules(work: UnitOfWork, after_name: str) -> tuple[int, str | None]:
+    """Corrects a page of schedules. Also returns where the next page begins, if there is one."""
+    rows = stuck.schedules_due_after(work.connection, work.now + CLOCK_MARGIN, after_name)
+    count = sum(definitions.pull_back(work, row, CLOCK_MARGIN) for row in rows)
+    return count, rows[-1].name if rows else None
+
+
+def pull_back_permits_and_leases(work: UnitOfWork) -> int:
+    """Call it until it returns zero."""
+    work.wake_clock_at(work.now)
+    latest_lease = work.now + outbox.LEASE_SECONDS + CLOCK_MARGIN
+    leases = outbox.end_leases_after(work.connection, latest_lease)
+    return leases + stuck.shorten_rate_permits(work.connection, work.now, CLOCK_MARGIN)
