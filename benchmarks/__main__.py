@@ -8,7 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import browse, chart, costs, memory, peers, release, waiting, worker_health
+from benchmarks import (
+    bounded,
+    browse,
+    chart,
+    costs,
+    memory,
+    peers,
+    release,
+    servers,
+    waiting,
+    worker_health,
+)
 from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
@@ -28,7 +39,10 @@ BENCHMARKS = {
     "cron": waiting.cron,
     "workflows": waiting.workflows,
     "largest": waiting.largest,
+    "bounded": bounded.run,
+    "servers": servers.run,
     "release": release.run,
+    "release-postgres": release.run_on_postgres,
 }
 
 

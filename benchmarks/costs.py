@@ -67,21 +67,9 @@ def confirm(url):
 
 
 def tracker(url):
-    """A server starts on a backlog of copies and events, with nothing else running."""
-
     def rate(**settings):
         with Harness(url, JOBS, **settings) as harness:
-            first = harness.server()  # Only to make the tables.
-            first.terminate()
-            first.wait()
-            harness.client.submit_many([{"task": "noop"}] * JOBS)
-            harness.worker()
-            harness.stopwatch()
-            harness.start("broker_sched", "server")
-            until(lambda: harness.query("SELECT max(seq) FROM jobs"), pause=0.005)
-            began = time.time()
-            until(lambda: harness.count("succeeded") == JOBS, pause=0.05)
-            return JOBS / (time.time() - began)
+            return races.tracker_ceiling(harness, races.OURS)["jobs/s"]
 
     with Postgres() as postgres:
         _compare({"SQLite": rate, "PostgreSQL": lambda: rate(database_url=postgres.new_database())})

@@ -5,6 +5,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 import uuid
 
 import psutil
@@ -46,6 +47,20 @@ def publish_to_finish(harness, contender):
     if contender == OURS:
         ended = harness.until_recorded()
     return {"jobs/s": harness.jobs / (ended - began)}
+
+
+def tracker_ceiling(harness, contender):
+    """A server starts on a backlog of copies and events, with nothing else running."""
+    first = harness.server()  # Only to make the tables.
+    first.terminate()
+    first.wait()
+    harness.run_client(contender, "bulk", "noop")
+    harness.worker()
+    harness.stopwatch()
+    harness.start("broker_sched", "server")
+    until(lambda: harness.query("SELECT max(seq) FROM jobs"), pause=0.005)
+    began = time.time()
+    return {"jobs/s": harness.jobs / (harness.until_recorded() - began)}
 
 
 def submit(harness, contender, how):

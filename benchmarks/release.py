@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks import races
 from benchmarks.harness import ROOT, Harness
+from tests.support.postgres import Postgres
 
 COMMIT = "86399bc"
 OLD = "release 0.1"
@@ -25,6 +26,10 @@ NEW = "this checkout"
 ROUNDS = int(os.environ.get("ROUNDS", 8))
 JOBS = int(os.environ.get("JOBS", 20_000))
 RACES = {"drain": races.drain, "publish to finish": races.publish_to_finish}
+POSTGRES_RACES = {
+    "the tracker's ceiling": races.tracker_ceiling,
+    "publish to finish": races.publish_to_finish,
+}
 
 _WARM_UP_JOBS = 1000
 
@@ -41,18 +46,27 @@ with open(os.path.join(os.environ["BENCH_FOLDER"], "imports"), "a") as imports:
 
 
 def run(url):
+    _compare(url, RACES, settings=dict)
+
+
+def run_on_postgres(url):
+    with Postgres() as postgres:
+        _compare(url, POSTGRES_RACES, settings=lambda: {"database_url": postgres.new_database()})
+
+
+def _compare(url, chosen, settings):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         sides = {OLD: _extract_release(folder / "old"), NEW: _copy_checkout(folder / "new")}
         for name, root in sides.items():
             _add_benchmarks(root)
-            _measure(races.publish_to_finish, url, root, _WARM_UP_JOBS)
+            _measure(races.publish_to_finish, url, root, _WARM_UP_JOBS, settings())
             print(f"{name}: the client, server and worker import {root / 'broker_sched'}")
-        for title, race in RACES.items():
+        for title, race in chosen.items():
             rates = {OLD: [], NEW: []}
             for index in range(ROUNDS):
                 for name in (OLD, NEW) if index % 2 == 0 else (NEW, OLD):
-                    rates[name].append(_measure(race, url, sides[name], JOBS))
+                    rates[name].append(_measure(race, url, sides[name], JOBS, settings()))
             _report(title, rates)
 
 
@@ -82,9 +96,9 @@ def _copy_package(name, root):
     shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
 
 
-def _measure(race, url, root, jobs):
+def _measure(race, url, root, jobs, settings):
     """Runs a race once with the code in `root`, and returns its jobs a second."""
-    with Harness(url, jobs) as harness:
+    with Harness(url, jobs, **settings) as harness:
         harness.root = root
         # The working directory is not enough: a supervisor starts its worker with `python -P`.
         harness.env["PYTHONPATH"] = str(root)

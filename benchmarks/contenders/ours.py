@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.contenders import stopwatch
-from broker_sched import App, Client, Retry
+from broker_sched import App, Client, Limit, Retry
 
 app = App()
 client = Client()
@@ -21,6 +21,16 @@ async def noop_async():
 
 @app.task(name="nothing")
 def nothing(*args):
+    pass
+
+
+@app.task(name="text")
+def text(length):
+    return "x" * length
+
+
+@app.task(name="limited", limits=[Limit("each", concurrency=1, per="key")])
+def limited(key):
     pass
 
 
