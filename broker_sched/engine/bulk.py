@@ -90,9 +90,9 @@ def cancel_chunk(
     work: UnitOfWork, wanted: Filter, state: State | None, before: int | None
 ) -> Progress:
     found = search(work.connection, wanted, state, before, CHUNK_SIZE, IS_UNFINISHED)
-    rows = jobs.get_by_seq(work.connection, found.seqs)
-    cancel.cancel_jobs(work, rows)
-    return Progress(len(rows), found.before)
+    ids = jobs.newest_that_fit(work.connection, found.seqs)
+    cancel.cancel_jobs(work, jobs.get(work.connection, ids))
+    return Progress(len(ids), _after(found, len(ids)))
 
 
 def purge_chunk(

@@ -21,7 +21,7 @@ from broker_sched.model.transitions import (
 )
 from broker_sched.protocol.notices import JOB, RUN, Notice
 from broker_sched.protocol.requests import Cancelled, CancelOutcome, PickJob
-from broker_sched.store.queries import jobs, steps
+from broker_sched.store.queries import jobs, set_aside, steps
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.steps import FanOut
 from broker_sched.store.sql import Row
@@ -81,19 +81,19 @@ def cancel_run(work: UnitOfWork, run_id: str) -> Cancelled:
     if run.state != State.RUNNING:
         return Cancelled("already_finished", run_id)
 
+    cancelling = of_run(Kind.CANCEL_RUN, run)
     stored_runs.update(work.connection, run_id, verdict=str(State.CANCELLED))
+    set_aside.remove(work.connection, cancelling.subject)
     outcome: CancelOutcome = "cancelled"
     if stored_runs.running_jobs(work.connection, run_id, 1, fan_outs=False):
         outcome = "already_started"
     elif stored_runs.jobs_in(work.connection, run_id, IN_THE_BROKER, 1):
         outcome = "pending"
-    # The clock or a limit may release a job before its slice comes, so a large run needs a notice.
-    most = work.budget.slice_rows
-    is_large = len(stored_runs.jobs_in(work.connection, run_id, IN_THE_STORE, most)) == most
-    if outcome != "cancelled" or is_large:
-        notices.announce(work, [Notice(RUN, run_id, run.generation)])
     if not run.unprepared:  # Or else this follows once its steps are written.
-        cancel_jobs_of_run(work, run, of_run(Kind.CANCEL_RUN, run))
+        cancel_jobs_of_run(work, run, cancelling)
+    # The clock or a limit may release a job before its slice comes, so a large run needs a notice.
+    if outcome != "cancelled" or stored_runs.jobs_in(work.connection, run_id, IN_THE_STORE, 1):
+        notices.announce(work, [Notice(RUN, run_id, run.generation)])
     return Cancelled(outcome, run_id)
 
 
@@ -103,10 +103,12 @@ def cancel_jobs_of_run(work: UnitOfWork, run: Row, continuation: Continuation) -
     in_store = stored_runs.jobs_in(connection, run.id, IN_THE_STORE, most)
     in_broker = stored_runs.jobs_in(connection, run.id, IN_THE_BROKER, most)
     fanned_out = stored_runs.running_jobs(connection, run.id, most, fan_outs=True)
-    apply(work, CANCEL, in_store, CANCELLED)
+    fitting = set(jobs.first_that_fit(connection, in_store + in_broker))
+    apply(work, CANCEL, [each for each in in_store if each in fitting], CANCELLED)
     apply(work, CANCEL_FAN_OUT, fanned_out, CANCELLED)
-    _cancel_in_broker(work, in_broker)
-    if most in (len(in_store), len(in_broker), len(fanned_out)):
+    _cancel_in_broker(work, [each for each in in_broker if each in fitting])
+    is_cut = len(fitting) < len(in_store + in_broker)
+    if is_cut or most in (len(in_store), len(in_broker), len(fanned_out)):
         work.todo.append(continuation)
     else:
         runs.end_if_fully_cancelled(work, run)
@@ -123,7 +125,11 @@ def cancel_items(work: UnitOfWork, run: Row, continuation: Continuation) -> None
     fan_out, first = FanOut(run.id, str(continuation.step)), continuation.cursor
     end = first + work.budget.slice_rows
     items = steps.items_in_range(work.connection, fan_out, UNFINISHED_STATES, first, end)
-    cancel_jobs(work, jobs.get(work.connection, list(items.values())))
+    positions = sorted(items)
+    ids = jobs.first_that_fit(work.connection, [items[position] for position in positions])
+    if len(ids) < len(items):
+        end = positions[len(ids)]
+    cancel_jobs(work, jobs.get(work.connection, ids))
     if steps.has_unfinished_items_from(work.connection, fan_out, end):
         work.todo.append(continuation.then(cursor=end))
 

@@ -8,17 +8,23 @@ Anybody may free a permit or join a wait queue. To take permits, or to move a wa
 transaction must have locked all the limits that the wait queue needs.
 """
 
+import logging
+from collections.abc import Sequence
+
 import msgspec
 
+from broker_sched.engine.isolation import isolate
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
-from broker_sched.model.continuation import LIMIT, Continuation, Kind, subject
+from broker_sched.model.continuation import JOB, LIMIT, Continuation, Kind, subject
 from broker_sched.model.limits import read_permits
-from broker_sched.model.transitions import WAKE
-from broker_sched.store.queries import jobs, permits
+from broker_sched.model.transitions import SCHEDULE, WAKE
+from broker_sched.store.queries import jobs, permits, set_aside
 from broker_sched.store.queries.permits import Position, WaitQueue
 from broker_sched.store.sql import chunks
+
+log = logging.getLogger("broker_sched.server")
 
 _MOST_PLACED = 25
 _ROWS_PER_WAIT_QUEUE = 10
@@ -87,10 +93,30 @@ def _serve(work: UnitOfWork, queue: WaitQueue, room: int, runner_up: Position | 
         size += row.size
     else:
         permits.remove_wait_queue(work.connection, queue.name)
+    released: list[str] = []
+    isolate(
+        work,
+        chosen,
+        lambda some: released.extend(_release(work, queue, some)),
+        lambda job_id, cause: _set_job_aside(work, job_id, cause),
+    )
+    return len(released)
+
+
+def _release(work: UnitOfWork, queue: WaitQueue, ids: Sequence[str]) -> list[str]:
     # Another server's clock may have let one expire meanwhile.
-    granted = [job for job in jobs.load(work.connection, chosen) if job.blocked_on == queue.name]
+    granted = [job for job in jobs.load(work.connection, ids) if job.blocked_on == queue.name]
     permits.take(work.connection, granted, read_permits(queue.needs))
     for job in granted:
         job.has_permits = True
     apply(work, WAKE, granted)
-    return len(granted)
+    return [job.id for job in granted]
+
+
+def _set_job_aside(work: UnitOfWork, job_id: str, cause: str) -> None:
+    """Takes a job out of its wait queue. It is then scheduled for no time, until it is retried."""
+    log.error("job %r cannot be released, and is set aside: %s", job_id, cause)
+    (job,) = jobs.load(work.connection, [job_id])
+    job.blocked_on = None
+    apply(work, SCHEDULE, [job])
+    set_aside.add(work.connection, subject(JOB, job_id), cause)

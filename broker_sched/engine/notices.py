@@ -51,7 +51,7 @@ def repeat(work: UnitOfWork, after: Subject = ("", "")) -> Subject | None:
 
     It handles one page, and returns where the next begins, if there is one.
     """
-    rows = notices.page(work.connection, after, 2 * work.budget.slice_rows)
+    rows = notices.page(work.connection, after, 2 * work.budget.slice_rows, work.now)
     done = [row for row in rows if not row.matters and row.made_at < work.now - KEPT_SECONDS]
     notices.remove(work.connection, [(row.kind, row.name) for row in done])
     _send(work, [Notice(r.kind, r.name, r.version, r.is_on) for r in rows if r.matters])

@@ -5,12 +5,13 @@ The rescuer has found the candidates outside this transaction, so each is looked
 
 import collections
 import enum
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from broker_sched.engine import release
+from broker_sched.engine.isolation import isolate
 from broker_sched.engine.resend import resend
-from broker_sched.engine.schedules import definitions
+from broker_sched.engine.schedules import definitions, ticks
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import runs
@@ -20,7 +21,7 @@ from broker_sched.model.transitions import CONFIRM_CANCEL, FAIL_STEP, LOSE, LOSE
 from broker_sched.store.queries import jobs, lost_jobs, outbox, permits, stuck, timers
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.lost_jobs import Snapshot
-from broker_sched.store.sql import Connection, ids_within
+from broker_sched.store.sql import Connection, Row, ids_within
 
 CLOCK_MARGIN = 5
 """The seconds by which the clocks of two servers may differ without a repair."""
@@ -130,6 +131,7 @@ def _move_idle_runs(work: UnitOfWork, ids: Collection[str]) -> int:
         if unclosed := stuck.unclosed_jobs(work.connection, run_id):
             work.jobs_to_close += unclosed
         elif stranded := stored_runs.jobs_in(work.connection, run_id, FAIL_STEP.sources, most):
+            stranded = jobs.first_that_fit(work.connection, stranded)
             jobs.close_unconditionally(work.connection, stranded)  # Or a child could start early.
             apply(work, FAIL_STEP, stranded, _STRANDED)
             if run.verdict == State.SUCCEEDED:
@@ -149,9 +151,12 @@ def _end_ticks(work: UnitOfWork, names: Collection[str]) -> int:
 
 
 def _restart_idle_schedules(work: UnitOfWork, names: Collection[str]) -> int:
+    def restart(some: Sequence[str]) -> None:
+        for name in some:
+            definitions.restart(work, name)
+
     idle = stuck.idle_schedules(work.connection, names)
-    for name in idle:
-        definitions.restart(work, name)
+    isolate(work, idle, restart, lambda name, cause: ticks.set_schedule_aside(work, name, cause))
     return len(idle)
 
 
@@ -161,6 +166,8 @@ class Check(NamedTuple):
     repair: Repair
     find: Callable[[Connection], list[str]]
     mend: Callable[[UnitOfWork, Collection[str]], int]
+    is_sliced: bool = False
+    """Whether `mend` must be called again with the same names, until it returns zero."""
 
 
 def _schedules_with_ended_ticks(connection: Connection) -> list[str]:
@@ -172,7 +179,7 @@ CHECKS = [
     Check(Repair.MISSING_WAIT_QUEUE, stuck.missing_wait_queues, _restore_wait_queues),
     Check(Repair.IDLE_LIMIT, stuck.idle_limits, _grant_idle_limits),
     Check(Repair.MISSING_TIMER, stuck.jobs_without_timer, _set_missing_timers),
-    Check(Repair.IDLE_RUN, stuck.idle_runs, _move_idle_runs),
+    Check(Repair.IDLE_RUN, stuck.idle_runs, _move_idle_runs, is_sliced=True),
     Check(Repair.ENDED_TICK, _schedules_with_ended_ticks, _end_ticks),
     Check(Repair.IDLE_SCHEDULE, stuck.idle_schedules, _restart_idle_schedules),
 ]
@@ -183,8 +190,14 @@ CHECKS = [
 def pull_back_schedules(work: UnitOfWork, after_name: str) -> tuple[int, str | None]:
     """Corrects a page of schedules. Also returns where the next page begins, if there is one."""
     rows = stuck.schedules_due_after(work.connection, work.now + CLOCK_MARGIN, after_name)
-    count = sum(definitions.pull_back(work, row, CLOCK_MARGIN) for row in rows)
-    return count, rows[-1].name if rows else None
+    corrected: list[Row] = []
+
+    def pull_back(some: Sequence[Row]) -> None:
+        corrected.extend([row for row in some if definitions.pull_back(work, row, CLOCK_MARGIN)])
+
+    # The clock sets a faulty schedule aside when it is due. Until then its fault may be mended.
+    isolate(work, rows, pull_back, on_failure=lambda row, cause: None)
+    return len(corrected), rows[-1].name if rows else None
 
 
 def pull_back_permits_and_leases(work: UnitOfWork) -> int:

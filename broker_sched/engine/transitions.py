@@ -137,6 +137,7 @@ def _update(
 ) -> _Changed:
     """Changes stored jobs by id. One that is in none of the source states stays as it is."""
     rows = job_states.update_if_in_source_state(work.connection, transition, ids, outcome, work.now)
+    work.budget.spend(0, sum(row.size for row in rows))
     events = [
         Event(
             id=row.id,

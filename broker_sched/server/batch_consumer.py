@@ -140,7 +140,8 @@ class BatchConsumer:
                 await self._arrived.wait()
             if not self._is_urgent.is_set() and self._held_bytes < _BATCH_BYTES:
                 await wait_for(self._is_urgent, _LINGER)
-            batch, size = [], 0
+            batch: list[Arrival] = []
+            size = 0
             # Half of the prefetch, so that the next batch arrives while this one is handled.
             while self._inbox and size < _BATCH_BYTES and len(batch) < _PREFETCH // 2:
                 batch.append(self._inbox.popleft())

@@ -85,12 +85,12 @@ def state_in(column: sa.ColumnElement[str], states: Iterable[State | None]) -> C
 
 
 def distinct_values(
-    connection: Connection, column: sa.Column[str], most: int | None = None
+    connection: Connection, column: sa.Column[str], most: int | None = None, after: str = ""
 ) -> list[str]:
     """The values of an indexed column, at the cost of one probe each."""
     query = sa.select(sa.func.min(column)).where(column > sa.bindparam("after"))
     values: list[str] = []
-    value: str | None = ""
+    value: str | None = after
     while len(values) != most and (value := connection.scalar(query, {"after": value})):
         values.append(value)
     return values

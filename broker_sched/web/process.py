@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import NamedTuple
@@ -39,14 +41,28 @@ async def run_server(app: BaseApp, ready: Callable[[str | None], None] = lambda 
 
 
 def serve(app: BaseApp) -> None:
+    """Runs a server as all that this process does, until a signal stops it."""
+
     async def run() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await first_of(run_server(app), stop.wait())
+        await first_of(run_server(app, lambda url: _shorten_pauses()), stop.wait())
 
     uvloop.run(run())
     log.info("server stopped")
+
+
+def _shorten_pauses() -> None:
+    """Keeps the interpreter from delaying the clock while another thread checks a large workflow.
+
+    These settings hold for the whole process, so a server inside a user's program leaves them.
+    """
+    # A full collection stops every thread, for a quarter of a second among a million objects.
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 50)
+    # A transaction gives up the GIL at each statement, and waits this long to have it back.
+    sys.setswitchinterval(0.0005)
 
 
 class RunningServer(NamedTuple):

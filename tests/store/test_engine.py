@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker_sched import RequestFailed, State
+from broker_sched.amqp.forwarding import pack_properties
 from broker_sched.engine import cancel, notices
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
@@ -307,3 +308,15 @@ def test_limits_are_never_passed_and_no_job_waits_beside_free_permits(store, wan
             }
             assert min(free.values()) >= 0
             assert all(any(free[key] == 0 for key in keys[job_id]) for job_id in waiting)
+
+
+def test_a_duplicate_is_answered_with_the_end_and_not_with_a_retry(store):
+    store.run(record, [pending("first", key="k")])
+    (attempt,) = taken(store)
+    store.run(record, [ended(attempt, State.RETRYING)])
+    duplicate = pending("second", key="k")
+    duplicate.properties = pack_properties({"reply_to": "me"})
+    store.run(record, [duplicate])
+    attempt.attempt += 1
+    store.run(record, [ended(attempt)])
+    assert [json.loads(reply.body)["state"] for reply in store.released] == ["succeeded"]

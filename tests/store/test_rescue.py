@@ -4,14 +4,14 @@ import msgspec
 import pytest
 
 from broker_sched import State
-from broker_sched.engine import cancel, rescue
+from broker_sched.engine import cancel, notices, rescue, retention
 from broker_sched.engine.record import record
 from broker_sched.engine.rescue import Repair
 from broker_sched.engine.schedules import definitions
 from broker_sched.model.job import Job
 from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule
-from broker_sched.model.workflow import Step
+from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.requests import PickJob
 from broker_sched.store.queries import job_status, lost_jobs, run_status
 from tests.support.store import START, at, ended, pending, start, taken
@@ -184,3 +184,37 @@ def test_times_from_a_clock_that_was_a_day_ahead_are_pulled_back(engine):
     assert engine.run(rescue.pull_back_permits_and_leases) == 1
     assert len(at(engine, 4)) == 1
     assert "b" in [event.id for event in at(engine, 13)]
+
+
+def test_a_tick_that_fired_after_the_backup_fires_again(engine):
+    flow = WorkflowData("w", {"a": Step("t")})
+    engine.run(definitions.put, [Schedule("s", every=10, workflow=flow)])
+    with engine.connection.begin_nested() as since_the_backup:
+        (step,) = at(engine, 10)
+        since_the_backup.rollback()
+    engine.run(record, [ended(step)])
+    (again,) = at(engine, 12)
+    engine.run(record, [ended(again)])
+    assert run_status.summary(engine.connection, step.id.removesuffix("/a")).state == "succeeded"
+
+
+def test_a_schedule_that_cannot_be_read_stops_no_repair(engine):
+    engine.run(definitions.put, [Schedule(name, every=DAY, job=Job("t")) for name in ("bad", "s")])
+    sql(engine, "UPDATE schedules SET spec = substr(spec, 1, 5) WHERE name = 'bad'")
+    sql(engine, "UPDATE schedules SET next_at = 2 * next_at")
+    assert engine.run(rescue.pull_back_schedules, "")[0] == 1
+    sql(engine, "UPDATE schedules SET next_at = NULL")
+    assert repairs(engine) == {Repair.IDLE_SCHEDULE}
+    assert [event.id.partition("@")[0] for event in at(engine, DAY)] == ["s"]
+
+
+def test_a_cancelled_run_whose_job_was_lost_is_removed_in_the_end(engine):
+    start(engine, a=Step("t"))
+    engine.run(cancel.cancel_run, "r")
+    settle(engine)
+    removed = []
+    for days in (2, 31):
+        engine.now = START + days * DAY
+        engine.run(notices.repeat)
+        removed.append(engine.run(retention.remove_some_ended_before, State.CANCELLED, engine.now))
+    assert removed == [0, 1]

@@ -2,13 +2,17 @@
 
 import pytest
 
-from broker_sched.engine import aside, release
+from broker_sched import RequestFailed
+from broker_sched.engine import aside, cancel, release, rescue
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
-from broker_sched.engine.workflows import step_jobs
+from broker_sched.engine.transitions import apply
+from broker_sched.engine.workflows import preparing, runs, step_jobs
 from broker_sched.model.job import Job
+from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule
-from broker_sched.model.workflow import Step
+from broker_sched.model.transitions import LOSE
+from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.requests import ListAside
 from broker_sched.store.queries import job_status, run_status, set_aside
 from tests.support.store import at, ended, pending, start, taken
@@ -85,3 +89,56 @@ def test_a_schedule_that_cannot_fire(engine, broken):
     broken.clear()
     engine.run(aside.retry, "schedule s")
     assert len(at(engine, 20)) == 1
+
+
+@pytest.mark.parametrize(("act", "released"), [(aside.retry, ["bad"]), (aside.discard, [])])
+def test_a_job_that_its_limit_cannot_release_stops_no_other(engine, broken, act, released):
+    broken.add("bad")
+    engine.run(record, [pending(name, Permit("three", 3)) for name in ("a", "bad", "b")])
+    assert (ids(taken(engine)), list(listed(engine))) == (["a", "b"], ["job bad"])
+    assert not any(check.find(engine.connection) for check in rescue.CHECKS)
+    broken.clear()
+    engine.run(act, "job bad")
+    assert [event.id for event in at(engine, 1) if event.granted] == released
+
+
+def test_an_operator_who_deals_with_a_schedule_or_run_clears_its_entry(engine, broken):
+    broken.update(["resumed", "removed", "r/a"])
+    for name in ("resumed", "removed"):
+        engine.run(definitions.put, [Schedule(name, every=10, job=Job("t"))])
+    start(engine, a=Step("t"))
+    at(engine, 10)
+    assert len(listed(engine)) == 3
+    engine.run(definitions.set_paused, "resumed", is_paused=False)
+    engine.run(definitions.remove, "removed")
+    engine.run(cancel.cancel_run, "r")
+    engine.continue_all()
+    assert (listed(engine), run_status.summary(engine.connection, "r").state) == ({}, "cancelled")
+
+
+@pytest.mark.parametrize("bad", ["0", "3"])
+def test_a_run_that_was_discarded_before_it_was_whole_cannot_be_resumed(engine, monkeypatch, bad):
+    build = step_jobs.placeholder
+    monkeypatch.setattr(
+        step_jobs, "placeholder", lambda *args: {}["a bug"] if args[2] == bad else build(*args)
+    )
+    engine.budget = {"rows": 1}
+    flow = WorkflowData("w", {name: Step("t") for name in "0123"}, id="r")
+    engine.run(runs.submit, preparing.plan(flow, steps_per_slice=2))
+    engine.continue_all()
+    engine.run(aside.discard, "run r")
+    engine.continue_all()
+    with pytest.raises(RequestFailed, match="before all its steps were stored"):
+        engine.run(runs.resume, "r")
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_an_unsent_job_that_is_tried_again_keeps_to_its_limit(engine, is_lost):
+    engine.run(record, [pending(name, Permit("one", 1)) for name in "ab"])
+    set_aside.add_message(engine.connection, set_aside.UNSENT, engine.released.pop(), "too large")
+    if is_lost:
+        engine.run(apply, LOSE, ["a"])
+    engine.run(aside.retry, *listed(engine))
+    (first,) = taken(engine)
+    engine.run(record, [ended(first)])
+    assert [first.id, *ids(taken(engine))] == (["b", "a"] if is_lost else ["a", "b"])

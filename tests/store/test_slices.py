@@ -5,17 +5,17 @@ import pytest
 import sqlalchemy as sa
 
 from broker_sched import RequestFailed, State
-from broker_sched.engine import bulk, cancel, follow_up, retention
+from broker_sched.engine import bulk, cancel, follow_up, retention, timers
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
 from broker_sched.engine.workflows import preparing, runs
 from broker_sched.model.job import Job
 from broker_sched.model.limits import Permit
-from broker_sched.model.schedule import Schedule
+from broker_sched.model.schedule import Schedule, tick_id
 from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.requests import Filter, GetRun, PickJob
 from broker_sched.store import schema
-from broker_sched.store.queries import run_status
+from broker_sched.store.queries import run_status, search
 from tests.support.store import START, at, ended, pending, start, taken
 
 SLICE = 5
@@ -173,3 +173,51 @@ def test_a_small_run_does_not_wait_for_a_large_one(store):
     while not store.released:
         after = store.run(follow_up.resume, after)
     assert taken(store)[0].id == "b/0"
+
+
+@pytest.mark.parametrize("workflow", [None, WorkflowData("w", {"a": Step("t")})])
+def test_cancelled_ticks_do_not_start_before_their_schedule_has_heard_of_it(store, workflow):
+    job = None if workflow else Job("t")
+    store.run(
+        definitions.put, [Schedule("s", every=1, job=job, workflow=workflow, overlap="queue")]
+    )
+    store.now = START + 1
+    store.run(timers.run_due, 0)
+    store.continue_all()
+    (first,) = taken(store)
+    for second in range(2, MANY):
+        at(store, second)
+    waiting = [tick_id("s", START + second) for second in range(2, MANY)]
+
+    def cancel_all_but_the_last(work):
+        for its_id in waiting[:-1]:
+            if workflow:
+                cancel.cancel_run(work, its_id)
+            else:
+                cancel.cancel_job(work, PickJob(its_id))
+
+    store.run(cancel_all_but_the_last)
+    store.budget = {}
+    store.run(record, [ended(first)])
+    released = at(store, MANY)
+    store.continue_all()
+    assert [event.id.removesuffix("/a") for event in released + taken(store)] == waiting[-1:]
+
+
+@pytest.mark.parametrize("is_fan_out", [False, True])
+def test_a_cancel_of_large_jobs_changes_few_at_a_time(engine, is_fan_out):
+    large = {"args": ["x" * 900_000], "delay": 99}
+    steps = {"a": Step("t", for_each=list(range(20)), **large)}
+    start(engine, **(steps if is_fan_out else {str(n): Step("t", **large) for n in range(20)}))
+
+    def scheduled():
+        return search.count(engine.connection, Filter(), State.SCHEDULED, sa.true())
+
+    engine.run(bulk.cancel_chunk, Filter(), State.SCHEDULED, None)
+    assert scheduled() == 15
+    if is_fan_out:
+        engine.run(cancel.cancel_job, PickJob("r/a"))
+    else:
+        engine.run(cancel.cancel_run, "r")
+    assert scheduled() >= 5
+    assert (max(in_slices(engine, scheduled)), scheduled()) == (5, 0)

@@ -9,10 +9,11 @@ from broker_sched.engine.schedules.ticks import Tick
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.model import codec
 from broker_sched.model import schedule as rules
+from broker_sched.model.continuation import SCHEDULE, subject
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.schedule import MOST_TICKS, Schedule
 from broker_sched.protocol.requests import Backfill, EditSchedule
-from broker_sched.store.queries import schedules
+from broker_sched.store.queries import schedules, set_aside
 from broker_sched.store.queries.schedules import Advance, ScheduleRow, read_schedule
 from broker_sched.store.sql import Connection, Row
 
@@ -77,6 +78,8 @@ def remove(work: UnitOfWork, name: str) -> None:
 def set_paused(work: UnitOfWork, name: str, is_paused: bool) -> None:
     """Pauses or resumes a schedule. The ticks of a pause do not count as missed: none fires."""
     row = schedules.get(work.connection, name)
+    if not is_paused:
+        set_aside.remove(work.connection, subject(SCHEDULE, name))
     if row.paused != is_paused:
         next_at = None if is_paused else _first_tick(work, read_schedule(row.spec))
         schedules.set_paused(work.connection, name, is_paused, next_at)
@@ -158,3 +161,4 @@ def _first_tick(work: UnitOfWork, schedule: Schedule) -> float | None:
 def remove_all(work: UnitOfWork, names: Collection[str]) -> None:
     ticks.drop_all(work, names)
     schedules.remove(work.connection, names)
+    set_aside.remove(work.connection, *(subject(SCHEDULE, name) for name in names))

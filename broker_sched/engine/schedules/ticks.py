@@ -19,7 +19,6 @@ from broker_sched.model.outcome import failure
 from broker_sched.model.schedule import (
     ALLOW,
     QUEUE,
-    REPLACE,
     SKIP,
     TICK_PARAM,
     Schedule,
@@ -55,12 +54,6 @@ class Tick(NamedTuple):
 
 def fire_due(work: UnitOfWork, missed_before: float) -> None:
     """Fires the schedules that are due. No server was there for a tick before `missed_before`."""
-
-    def pause(row: Row, cause: str) -> None:
-        log.error("schedule %r cannot fire, and is paused: %s", row.name, cause)
-        schedules.set_paused(work.connection, row.name, is_paused=True, next_at=None)
-        set_aside.add(work.connection, subject(SCHEDULE, row.name), cause)
-
     due = schedules.due(work.connection, work.now, 2 * work.budget.slice_rows)
     for names in chunks(due, _SCHEDULES_AT_ONCE):
         locked = work.try_to_lock([subject(SCHEDULE, name) for name in names])
@@ -68,9 +61,20 @@ def fire_due(work: UnitOfWork, missed_before: float) -> None:
         # Read only now, since another server may have fired one before it was locked.
         rows = schedules.get_many(work.connection, ours).values()
         still_due = [row for row in rows if row.next_at is not None and row.next_at <= work.now]
-        isolate(work, still_due, lambda some: _fire_schedules(work, some, missed_before), pause)
+        isolate(
+            work,
+            still_due,
+            lambda some: _fire_schedules(work, some, missed_before),
+            lambda row, cause: set_schedule_aside(work, row.name, cause),
+        )
         if work.budget.is_spent:
             return
+
+
+def set_schedule_aside(work: UnitOfWork, name: str, cause: str) -> None:
+    log.error("schedule %r cannot fire, and is paused: %s", name, cause)
+    schedules.set_paused(work.connection, name, is_paused=True, next_at=None)
+    set_aside.add(work.connection, subject(SCHEDULE, name), cause)
 
 
 def fire_missed(work: UnitOfWork, continuation: Continuation) -> None:
@@ -184,9 +188,11 @@ def _fire_by_overlap_rule(work: UnitOfWork, tick: Tick, overlap: str) -> None:
     running = schedules.first_tick(work.connection, name, TickState.STARTED)
     if running is not None and overlap == SKIP:
         _record_unstarted(work, tick, State.SKIPPED)
-    elif running is not None and overlap != REPLACE:
+    elif overlap == QUEUE and (running is not None or _first_queued(work, name) is not None):
         schedules.add_tick(work.connection, name, tick.at, TickState.QUEUED)
         _record_unstarted(work, tick, State.WAITING)
+        if running is None:
+            continue_if_idle(work, name)
     else:
         if running is not None:
             schedules.remove_tick(work.connection, name, running)
@@ -201,14 +207,26 @@ def continue_if_idle(work: UnitOfWork, name: str) -> None:
         return
     row = schedules.get(work.connection, name)
     schedule = read_schedule(row.spec)
-    queued = schedules.first_tick(work.connection, name, TickState.QUEUED)
-    if queued is not None:
+    queued = _first_queued(work, name)
+    if queued is not None and _has_stopped_waiting(work, tick_id(name, queued)):
+        # It was cancelled, and the news of that may be stored for later.
+        runs.note_tick_ended(work, name, queued)
+    elif queued is not None:
         # The tick is built anew, since the schedule may have been edited while it waited.
         schedules.start_queued_tick(work.connection, name, queued)
         _start(work, [Tick(schedule, queued)])
     elif schedule.after_each is not None and not row.paused and row.next_at is None:
         next_at = work.wake_clock_at(work.now + schedule.after_each)
         schedules.advance(work.connection, [Advance(name, next_at)])
+
+
+def _first_queued(work: UnitOfWork, name: str) -> float | None:
+    return schedules.first_tick(work.connection, name, TickState.QUEUED)
+
+
+def _has_stopped_waiting(work: UnitOfWork, its_id: str) -> bool:
+    row = stored_runs.find(work.connection, its_id) or jobs.find(work.connection, PickJob(its_id))
+    return row is not None and row.state != State.WAITING
 
 
 def _cancel(work: UnitOfWork, its_id: str) -> None:

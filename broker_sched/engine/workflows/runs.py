@@ -40,7 +40,10 @@ def submit(
     if data.id is not None:
         if continuations.is_any_left(connection, subject(RUN, run_id)):
             raise RequestFailed(f"an old run {run_id!r} is being removed; try again", "unavailable")
-        refuse_taken_ids(connection, run_id, itertools.islice(data.steps, work.budget.slice_rows))
+        # After a restore a tick fires again, and takes over the rows that its first firing made.
+        if schedule is None:
+            first_names = itertools.islice(data.steps, work.budget.slice_rows)
+            refuse_taken_ids(connection, run_id, first_names)
     runs.insert(
         connection,
         id=run_id,
@@ -125,10 +128,15 @@ def resume(work: UnitOfWork, run_id: str) -> None:
     run = runs.get(connection, run_id)
     if run.state == State.SUCCEEDED:
         return
-    if not stored_steps.in_range(connection, run_id, 0, 1):
+    if not run.open_steps and not stored_steps.in_range(connection, run_id, 0, 1):
         raise RequestFailed(f"run {run_id!r} is a tick that has not started", "conflict")
     if run.state == State.RUNNING or runs.has_unfinished_jobs(connection, run_id):
         raise RequestFailed(f"run {run_id!r} is still running: wait, or cancel it", "conflict")
+    # Steps are stored in order, and all of them count as open from the start.
+    last = max(run.open_steps - 1, 0)
+    if not stored_steps.in_range(connection, run_id, last, last + 1):
+        cause = f"run {run_id!r} was discarded before all its steps were stored: submit it anew"
+        raise RequestFailed(cause, "conflict")
 
     runs.update(
         connection,

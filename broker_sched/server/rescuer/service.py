@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Publisher
@@ -26,6 +26,7 @@ _PAUSE_PER_SECOND_OF_SEARCH = 20
 _RETRY_GRACE = 300
 """A quorum queue that could not pass a retry on tries again only after three minutes."""
 _MOST_WATCHED = 100_000
+_MOST_QUEUES = 1000
 
 _MEANINGS = {
     Repair.RESENT_JOB: "jobs sent again, since the broker was wiped",
@@ -49,6 +50,7 @@ class Rescuer:
         self._database = context.database
         self._transactions = context.transactions
         self._publisher = publisher
+        self._last_queue = ""
 
     async def run(self) -> None:
         await all_of(
@@ -61,28 +63,39 @@ class Rescuer:
         """Searches less often in a store in which that takes long."""
         while True:
             began = self._database.seconds_of_slow_reads
-            try:
-                with contextlib.suppress(StoreUnavailable, ConnectionLost, TimeoutError):
-                    await search()
-            except Exception:
-                log.exception("the rescuer failed; it will try again")
+            with _surviving_errors():
+                await search()
             took = self._database.seconds_of_slow_reads - began
             await asyncio.sleep(min(max(_PAUSE, took * _PAUSE_PER_SECOND_OF_SEARCH), 30))
 
     async def _repair_store(self) -> None:
         for check in rescue.CHECKS:
-            while found := await self._database.read_slowly(check.find):
-                count = await self._transactions.run(check.mend, found)
-                self._report(check.repair, count)
-                if len(found) < stuck.MOST_FOUND or not count:
-                    break
+            with _surviving_errors():
+                await self._run_check(check)
+
+    async def _run_check(self, check: rescue.Check) -> None:
+        while found := await self._database.read_slowly(check.find):
+            count = await self._transactions.run(check.mend, found)
+            self._report(check.repair, count)
+            while check.is_sliced and await self._transactions.run(check.mend, found):
+                pass
+            if len(found) < stuck.MOST_FOUND or not count:
+                return
+
+    async def _next_queues(self) -> list[str]:
+        """The queues that jobs name. If there are very many, each search takes the next page."""
+        names = await self._database.read_slowly(
+            lost_jobs.queue_names, self._last_queue, _MOST_QUEUES
+        )
+        self._last_queue = names[-1] if len(names) == _MOST_QUEUES else ""
+        return names
 
     async def _settle_lost_jobs(self) -> None:
         if (broker := self._context.broker) is None or not broker.is_marker_checked:
             return
         watch = LossWatch(self._context, broker, self._publisher)
         wiped_at = await self._database.read(broker_marker.wiped_at)
-        queues = await watch.empty_queues(await self._database.read_slowly(lost_jobs.queue_names))
+        queues = await watch.empty_queues(await self._next_queues())
         expected = await self._database.read_slowly(
             lost_jobs.overdue_in_queues,
             queues,
@@ -126,7 +139,7 @@ class Rescuer:
     async def _follow_the_clock(self) -> None:
         """Corrects stored times at the start, and whenever the clock has gone back."""
         while True:
-            with contextlib.suppress(StoreUnavailable):
+            with _surviving_errors():
                 await self._pull_back_times()
                 while time.time() > self._transactions.latest_time - rescue.CLOCK_MARGIN:
                     await asyncio.sleep(1)
@@ -147,6 +160,16 @@ class Rescuer:
         if count:
             log.warning("the rescuer repaired%s: %s: %d", where, _MEANINGS[repair], count)
             self._context.repairs[repair] += count
+
+
+@contextlib.contextmanager
+def _surviving_errors() -> Iterator[None]:
+    try:
+        yield
+    except (StoreUnavailable, ConnectionLost, TimeoutError):
+        pass  # Other services report an outage.
+    except Exception:
+        log.exception("the rescuer failed; it will try again")
 
 
 def _unlisted_by_their_workers(connection: Connection) -> dict[int, int]:

@@ -43,7 +43,7 @@ class Clock:
                 self._moved.clear()
             if self._due_at <= time.time():
                 # While the broker cannot take more, jobs stay where they can be cancelled exactly.
-                await wait_for(relay.has_no_backlog, 5)
+                await wait_for(relay.has_caught_up, 5)
                 missed_before = max(started_at - 1, time.time() - _MISSED_AFTER)
                 if not await transactions.run_until_done(CLOCK, run_due, missed_before):
                     await asyncio.sleep(_PAUSE_IF_LOCKED)

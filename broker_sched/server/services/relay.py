@@ -58,9 +58,10 @@ class Relay:
         self._held_up_until = self._writable_until = 0.0
         self._to_send = asyncio.Event()
         self._to_clean_up = asyncio.Event()
-        self.has_no_backlog = asyncio.Event()
+        self.has_caught_up = asyncio.Event()
+        """Set each time that the relay has taken the whole backlog, until there is a new one."""
         self.has_room = asyncio.Event()
-        """Set while there is no backlog, and little is unconfirmed."""
+        """Set while it has caught up, and little is unconfirmed."""
 
     def lease_for(self, messages: list[Message]) -> str | None:
         """Called inside the transaction: a lease for its messages, or None if they must wait."""
@@ -105,14 +106,17 @@ class Relay:
     def _add_lease(self, lease: str, messages: list[Message]) -> None:
         self._leased.append((lease, messages))
         self._leased_bytes += _size(messages)
-        if self._leased_bytes > outbox.MOST_BYTES or len(self._leased) >= _MOST_LEASES // 2:
+        if self._has_much_unconfirmed():
             self.has_room.clear()
         self._to_send.set()
+
+    def _has_much_unconfirmed(self) -> bool:
+        return self._leased_bytes > outbox.MOST_BYTES or len(self._leased) >= _MOST_LEASES // 2
 
     def _note_backlog(self) -> None:
         self._has_backlog = True
         self._backlog_count += 1
-        self.has_no_backlog.clear()
+        self.has_caught_up.clear()
         self.has_room.clear()
         self._to_send.set()
 
@@ -125,8 +129,9 @@ class Relay:
                 elif self._has_backlog:
                     await self._lease_backlog()
                 await self._retry_one_destination()
-            if not self._leased and not self._has_backlog:
+            if self.has_caught_up.is_set() and not self._has_much_unconfirmed():
                 self.has_room.set()
+            if not self._leased and not self._has_backlog:
                 retry_times = [each.retry_at - time.monotonic() for each in self._refusing.values()]
                 await wait_for(self._to_send, min(retry_times, default=None))
 
@@ -171,11 +176,12 @@ class Relay:
 
     async def _lease_backlog(self) -> None:
         lease, seen = secrets.token_hex(8), self._backlog_count
-        if messages := await self._lease(lease):
-            self._add_lease(lease, list(messages.values()))
-        elif seen == self._backlog_count:
-            self._has_backlog = False
-            self.has_no_backlog.set()
+        if messages := list((await self._lease(lease)).values()):
+            self._add_lease(lease, messages)
+        # Under steady traffic the table is never empty, so a batch that is not full must do.
+        if len(messages) < outbox.MOST_MESSAGES and _size(messages) <= outbox.MOST_BYTES:
+            self._has_backlog = seen != self._backlog_count
+            self.has_caught_up.set()
 
     async def _retry_one_destination(self) -> None:
         """Offers the oldest refused messages again, in batches that grow while they are taken."""

@@ -10,6 +10,7 @@ from broker_sched.model import codec
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.rank import PHASE_UNRELEASED, Rank
 from broker_sched.model.transitions import PERMANENT, Transition, may_replace
+from broker_sched.store.queries.jobs import SIZE
 from broker_sched.store.rows import PENDING_COLUMNS, Copy, DeadLetter, PendingJob, Report
 from broker_sched.store.schema import jobs
 from broker_sched.store.sql import (
@@ -264,7 +265,7 @@ _update = (
     jobs.update()
     .where(in_chunk(jobs.c.id))
     .returning(*columns(jobs, "id", "task", "queue", "generation", "attempt"))
-    .returning(*columns(jobs, "traceparent", "properties"))
+    .returning(*columns(jobs, "traceparent", "properties"), SIZE)
 )
 
 

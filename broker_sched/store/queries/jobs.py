@@ -36,6 +36,7 @@ SIZE = (
 """The bytes of a job's large columns. Neither database reads the values for it."""
 
 _brief = sa.select(*_BRIEF).where(in_chunk(jobs.c.id))
+_sizes = sa.select(jobs.c.id, SIZE).where(in_chunk(jobs.c.id))
 _locked = _brief.order_by(jobs.c.id).with_for_update()
 _ended = _brief.where(jobs.c.phase >= PHASE_DEAD_LETTER)
 _pending = sa.select(*columns(jobs, *PENDING_COLUMNS)).where(in_chunk(jobs.c.id)).with_for_update()
@@ -55,10 +56,6 @@ def lock(connection: Connection, ids: Collection[str]) -> list[Row]:
 def get_if_ended(connection: Connection, ids: Collection[str]) -> list[Row]:
     """The brief rows of those of the jobs whose latest attempt has ended."""
     return run_in_chunks(connection, _ended, ids)
-
-
-def get_by_seq(connection: Connection, seqs: Sequence[int]) -> Sequence[Row]:
-    return connection.execute(sa.select(*_BRIEF).where(jobs.c.seq.in_(seqs))).all()
 
 
 def find(connection: Connection, pick: PickJob) -> Row | None:
@@ -85,6 +82,12 @@ def newest_that_fit(connection: Connection, seqs: Sequence[int]) -> list[str]:
     """The ids of as many of these jobs as one transaction may handle, newest first."""
     sizes = sa.select(jobs.c.id, SIZE).where(jobs.c.seq.in_(seqs))
     return ids_within(connection.execute(sizes.order_by(jobs.c.seq.desc())).all())
+
+
+def first_that_fit(connection: Connection, ids: Sequence[str]) -> list[str]:
+    """As many of these ids as one transaction may change. SQLite rewrites a row whole."""
+    sizes = dict(run_in_chunks(connection, _sizes, ids))
+    return ids_within((job_id, sizes.get(job_id)) for job_id in ids)
 
 
 def unmasked_body(connection: Connection, job_id: str) -> bytes:

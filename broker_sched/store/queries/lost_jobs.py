@@ -23,15 +23,14 @@ from broker_sched.store.sql import (
 Snapshot = Mapping[int, int]
 """For each job's `seq`, a hash of its state and rank, which changes whenever the job moves."""
 
-_MOST_QUEUES = 1000
 _PROGRESS = columns(jobs, "state", "generation", "attempt", "phase")
 _TIMES = columns(jobs, "submitted_at", "released_at", "picked_at", "finished_at")
 _is_queued = jobs.c.state == str(State.QUEUED)
 _is_retrying = jobs.c.state == str(State.RETRYING)
 
 
-def queue_names(connection: Connection) -> list[str]:
-    return distinct_values(connection, jobs.c.queue, _MOST_QUEUES)
+def queue_names(connection: Connection, after: str, most: int) -> list[str]:
+    return distinct_values(connection, jobs.c.queue, most, after)
 
 
 def expected_in_queues(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from broker_sched.model.rank import PHASE_ENDED
+from broker_sched.model.rank import PHASE_DEAD_LETTER, PHASE_ENDED
 from broker_sched.model.states import State
 from broker_sched.protocol.notices import JOB, QUEUE, RUN, Notice
 from broker_sched.store.schema import jobs, notices
@@ -25,8 +25,14 @@ _save = BulkInsert(notices, on_conflict=overwrite("version", "is_on", "made_at")
 _versions = sa.select(notices.c.name, notices.c.version).where(
     notices.c.kind == sa.bindparam("its_kind"), in_chunk(notices.c.name)
 )
-# Also after a retry, since the cancelled message may still be ahead of the new one.
-_may_reach_a_worker = (jobs.c.phase < PHASE_ENDED) | (jobs.c.state == str(State.RETRYING))
+_UNREPORTED_SECONDS = 30 * 86_400
+"""How long a worker may still meet a job that the server has ended. A lost one never comes."""
+_may_reach_a_worker = sa.or_(
+    jobs.c.phase < PHASE_DEAD_LETTER,
+    # Also after a retry, since the cancelled message may still be ahead of the new one.
+    jobs.c.state == str(State.RETRYING),
+    (jobs.c.phase < PHASE_ENDED) & (jobs.c.finished_at > sa.bindparam("ended_after")),
+)
 _still_matters = sa.or_(
     notices.c.kind == QUEUE,
     (notices.c.kind == JOB) & sa.exists().where(jobs.c.id == notices.c.name, _may_reach_a_worker),
@@ -50,11 +56,12 @@ def versions(connection: Connection, subjects: Collection[Subject]) -> dict[Subj
     return found
 
 
-def page(connection: Connection, after: Subject, most: int) -> Sequence[Row]:
+def page(connection: Connection, after: Subject, most: int, now: float) -> Sequence[Row]:
     """Notices in order. A pause `matters`, and so does a cancel that may yet reach a worker."""
     key = columns(notices, "kind", "name")
     query = sa.select(notices, _still_matters.label("matters")).where(sa.tuple_(*key) > after)
-    return connection.execute(query.order_by(*key).limit(most)).all()
+    values = {"ended_after": now - _UNREPORTED_SECONDS}
+    return connection.execute(query.order_by(*key).limit(most), values).all()
 
 
 def remove(connection: Connection, subjects: Collection[Subject]) -> None:

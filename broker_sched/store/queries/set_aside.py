@@ -71,8 +71,8 @@ def all_ids(connection: Connection) -> Sequence[str]:
     return connection.scalars(sa.select(set_aside.c.id).order_by(set_aside.c.seq)).all()
 
 
-def remove(connection: Connection, its_id: str) -> None:
-    connection.execute(set_aside.delete().where(set_aside.c.id == its_id))
+def remove(connection: Connection, *ids: str) -> None:
+    run_in_chunks(connection, set_aside.delete().where(in_chunk(set_aside.c.id)), ids)
 
 
 def counts(connection: Connection) -> tuple[int, int]:
