@@ -2,6 +2,8 @@
 
 import contextlib
 import sqlite3
+import time
+from datetime import datetime
 
 from broker_sched.local.scratch import remove_namespace
 from tests.support.lab import QUEUES, until
@@ -109,6 +111,19 @@ def test_a_schedule_that_a_clock_left_in_the_future_resumes(lab):
     lab.fleet()
     until(lambda: len(lab.started()) >= 3)
     assert repairs(lab) == {"future_time": 1}
+
+
+def test_a_schedule_keeps_time_on_a_server_that_started_with_its_clock_ahead(lab):
+    def last_tick():
+        tick = lab.client.request("schedules.get", {"name": "s"})["last_tick"]
+        return datetime.fromisoformat(tick).timestamp() if tick else 0
+
+    lab.variables["CLOCK_AHEAD"] = "3600"
+    server = lab.start("server", "shifted_clock:app").says("server is ready")
+    lab.client.request("schedules.put", {"name": "s", "every": 1, "job": {"task": "tick"}})
+    assert until(last_tick) > time.time() + 3000
+    (lab.folder / f"clock-{server.popen.pid}").write_text("")
+    until(lambda: last_tick() <= time.time())
 
 
 def test_a_large_run_goes_on_after_its_server_is_killed(on_both):

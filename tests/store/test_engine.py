@@ -152,6 +152,13 @@ def test_missed_ticks(store, timing_, misfire, wanted):
         assert seconds(at(store, a_year + 70)) == [0, 10]
 
 
+def test_a_tick_is_missed_if_it_is_a_minute_late_when_its_transaction_begins(store):
+    """The server has run all along, but its clock has jumped or its database was away."""
+    with store.scratch():
+        put(store, every=10, misfire="skip")
+        assert seconds(at(store, 3605, missed_before=START)) == [10, 20, 30, 40, 50, 0]
+
+
 @pytest.mark.parametrize(
     ("overlap", "at_once", "afterwards", "states"),
     [

@@ -39,6 +39,8 @@ log = logging.getLogger("broker_sched.server")
 
 _SCHEDULES_AT_ONCE = 50
 _MOST_CANCELLED = 20
+_MISSED_AFTER = 60
+"""A tick that is this many seconds late counts as missed, also while a server is running."""
 _OVERLAPPED = failure(Reason.OVERLAP, "the tick before had not ended")
 
 
@@ -54,6 +56,8 @@ class Tick(NamedTuple):
 
 def fire_due(work: UnitOfWork, missed_before: float) -> None:
     """Fires the schedules that are due. No server was there for a tick before `missed_before`."""
+    # The caller chose it before any outage of the database, or any jump of the clock.
+    missed_before = min(max(missed_before, work.now - _MISSED_AFTER), work.now)
     due = schedules.due(work.connection, work.now, 2 * work.budget.slice_rows)
     for names in chunks(due, _SCHEDULES_AT_ONCE):
         locked = work.try_to_lock([subject(SCHEDULE, name) for name in names])

@@ -15,8 +15,6 @@ from broker_sched.store.queries.timers import next_due
 # This also bounds how late it takes over what a dead server was waiting for.
 _LONGEST_SLEEP = 1.0
 _PAUSE_IF_LOCKED = 0.005
-_MISSED_AFTER = 60
-"""A tick that is this many seconds late counts as missed, also while a server is running."""
 
 
 class Clock:
@@ -31,7 +29,7 @@ class Clock:
             self._moved.set()
 
     async def run(self, database: Database, transactions: Transactions, relay: Relay) -> None:
-        started_at = time.time()
+        started = time.monotonic()
         while True:
             self._due_at = math.inf
             with transactions.health.working(CLOCK, lambda: "the database cannot be read"):
@@ -44,6 +42,7 @@ class Clock:
             if self._due_at <= time.time():
                 # While the broker cannot take more, jobs stay where they can be cancelled exactly.
                 await wait_for(relay.has_caught_up, 5)
-                missed_before = max(started_at - 1, time.time() - _MISSED_AFTER)
-                if not await transactions.run_until_done(CLOCK, run_due, missed_before):
+                # The wall clock may have been set since the start.
+                started_at = time.time() - (time.monotonic() - started)
+                if not await transactions.run_until_done(CLOCK, run_due, started_at - 1):
                     await asyncio.sleep(_PAUSE_IF_LOCKED)
