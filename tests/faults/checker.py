@@ -5,10 +5,13 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from tests.faults import losses
 from tests.faults.load import PARENTS
 
 # A job writes its start to the ledger a moment after it got its permit.
 _LEDGER_DELAY = 0.05
+# A tick that is still unfired when a clock jumps counts as missed by a day.
+_TICK_DELAY = 2
 
 
 @dataclass
@@ -44,10 +47,10 @@ def read_ledger(path):
     return sorted(executions.values(), key=lambda execution: execution.start)
 
 
-def check(load, executions, rows, runs, windows):
+def check(load, executions, rows, runs, history):
     """Checks every guarantee, and returns a verdict.
 
-    `rows` and `runs` are the store's jobs and run states by id. A window is a fault's time span.
+    `rows` and `runs` are the store's jobs and run states by id.
     """
     verdict = Verdict()
     by_job = defaultdict(list)
@@ -63,19 +66,30 @@ def check(load, executions, rows, runs, windows):
     )
 
     def is_near_a_fault(start, end):
-        return any(start <= until and since <= end for since, until in windows)
+        return _overlaps(history.windows, start, end)
 
-    _check_jobs(verdict, load, by_job, rows)
-    _check_runs(verdict, load, executions, runs)
-    _check_ticks(verdict, load, executions, rows)
+    for what, example in history.breaches:
+        verdict.breach(what, [example])
+    cut_short = _runs_cut_short(rows, runs, history)
+    rows, excused = losses.account(verdict, history, rows, by_job)
+    _check_jobs(verdict, load, by_job, rows, excused, history.jumps)
+    _check_rows(verdict, load, by_job, rows, excused)
+    _check_runs(verdict, load, executions, runs, cut_short, history.restores)
+    _check_ticks(verdict, load, executions, rows, excused, history.jumps)
     duplicated = _check_duplicates(verdict, by_job, is_near_a_fault)
     _check_limits(verdict, executions, duplicated, is_near_a_fault)
     return verdict
 
 
-def _check_jobs(verdict, load, by_job, rows):
+def _overlaps(spans, start, end):
+    return any(start <= until and since <= end for since, until in spans)
+
+
+def _check_jobs(verdict, load, by_job, rows, excused, jumps):
     for job_id, (job, submitted) in load.jobs.items():
         row, ran = rows.get(job_id), by_job.get(job_id)
+        if job_id in excused or losses.is_lost(row):
+            continue  # `_check_rows` judges each job that shows as lost.
         if not (row and ran and row.state in ("succeeded", "failed")):
             verdict.breach("lost", [(job_id, job["task"], row and row.state)])
             continue
@@ -83,10 +97,23 @@ def _check_jobs(verdict, load, by_job, rows):
         expected = ("failed", 3, None) if failures == 3 else ("succeeded", failures + 1, job_id)
         if (row.state, row.attempt, json.loads(row.result or "null")) != expected:
             verdict.breach("wrong outcome", [(job_id, row.state, row.attempt, row.reason)])
-        if ran[0].start < submitted + job.get("delay", 0):
+        is_early = ran[0].start < submitted + job.get("delay", 0)
+        if is_early and not _overlaps(jumps, submitted, ran[0].start):
             verdict.breach("started early", [job_id])
-    verdict.breach("ran, but not in the store", by_job.keys() - rows.keys())
+
+
+def _check_rows(verdict, load, by_job, rows, excused):
+    verdict.breach("ran, but not in the store", by_job.keys() - rows.keys() - excused)
     for row in rows.values():
+        if row.id in excused:
+            continue
+        if losses.is_lost(row):
+            # The store may have got the copy of an unconfirmed job that its queue never took.
+            if row.id in load.unconfirmed and row.id not in by_job:
+                verdict.figures["unconfirmed jobs shown as lost"] += 1
+            else:
+                verdict.breach("lost", [(row.id, row.task, "shown as lost")])
+            continue
         if any(execution.attempt > row.attempt for execution in by_job.get(row.id, ())):
             verdict.breach("ran on after its last attempt", [row.id])
         has_ended = any(
@@ -96,8 +123,22 @@ def _check_jobs(verdict, load, by_job, rows):
             verdict.breach("final in the store, but it never ended", [row.id])
 
 
-def _check_runs(verdict, load, executions, runs):
-    verdict.breach("run not succeeded", (run for run in load.runs if runs.get(run) != "succeeded"))
+def _runs_cut_short(rows, runs, history):
+    """The runs that a lost step has failed, and those that a restore forgot before their end."""
+    with_a_loss = {row.run_id for row in rows.values() if losses.is_lost(row)}
+    found = {run for run in with_a_loss if runs.get(run) == "failed"}
+    for restore in history.restores:
+        forgotten = restore.forgotten_runs
+        found |= {run for run in forgotten.keys() - runs.keys() if forgotten[run] == "running"}
+    return found
+
+
+def _check_runs(verdict, load, executions, runs, cut_short, restores):
+    for restore in restores:
+        runs = restore.forgotten_runs | runs
+    whole = [run for run in load.runs if run not in cut_short]
+    verdict.figures["runs that a loss cut short"] = len(load.runs) - len(whole)
+    verdict.breach("run not succeeded", (run for run in whole if runs.get(run) != "succeeded"))
     starts, ends = {}, defaultdict(lambda: math.inf)
     for execution in executions:
         if execution.task == "step":
@@ -110,19 +151,21 @@ def _check_runs(verdict, load, executions, runs):
     jobs = {(*each.label, each.job) for each in executions if each.task == "step"}
     counts = Counter((run, name) for run, name, _ in jobs)
     verdict.breach("step with several jobs", (step for step in counts if counts[step] > 1))
-    steps = ((run, name) for run in load.runs for name in PARENTS)
+    steps = ((run, name) for run in whole for name in PARENTS)
     verdict.breach("step never ran", (step for step in steps if step not in starts))
 
 
-def _check_ticks(verdict, load, executions, rows):
+def _check_ticks(verdict, load, executions, rows, excused, jumps):
     # A set, because a job that ran twice is still one job.
     tick_jobs = {(each.label, each.job) for each in executions if each.task == "tick"}
     ran = Counter(tick for tick, _ in tick_jobs)
     stored = Counter(row.tick for row in rows.values() if row.task == "tick")
-    due = {*range(math.ceil(load.began), int(load.ended) - 1), *stored}
+    seconds = range(math.ceil(load.began), int(load.ended) - 1)
+    due = {*stored, *(at for at in seconds if not _overlaps(jumps, at, at + _TICK_DELAY))}
+    lost = {row.tick for row in rows.values() if row.id in excused}
     verdict.figures["ticks"] = len(due)
     for tick in due:
-        if stored[tick] != 1 or ran[tick] != 1:
+        if stored[tick] != 1 or ran[tick] not in ((0, 1) if tick in lost else (1,)):
             example = (tick, f"stored {stored[tick]}, ran {ran[tick]}")
             verdict.breach("tick without exactly one job", [example])
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 
 from broker_sched import BrokerSchedError
+from tests.faults.history import History
+from tests.faults.store import Store
 from tests.support.lab import until
 from tests.support.proxy import Proxy
 
@@ -25,6 +27,8 @@ class Deployment:
             "database_url": postgres.new_database() if postgres else database,
             "log_level": "info",
         }
+        self.store = Store(lab.settings["database_url"])
+        self.history = History()
         self._started = []
         self.servers = [None] * (2 if postgres else 1)
         self.workers = [None] * WORKERS
@@ -33,7 +37,7 @@ class Deployment:
             process.says("is ready", seconds=120)
 
     def restart_dead(self):
-        self._start_missing(self.servers, "server")
+        self._start_missing(self.servers, "server", "shifted_clock:app")
         self._start_missing(self.workers, "worker", "ledgered:app")
 
     def _start_missing(self, processes, *command):

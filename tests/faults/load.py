@@ -20,8 +20,13 @@ PARENTS = {
 _BATCHES_A_SECOND = 10
 
 
+def last_tick(lab):
+    latest = lab.client.request("schedules.get", {"name": "tick"})["last_tick"]
+    return datetime.fromisoformat(latest).timestamp() if latest else 0
+
+
 class Load:
-    def __init__(self, lab, seed, rate):
+    def __init__(self, lab, seed, rate, retries=True):
         self.jobs = {}
         """By id: the job, and the time before its submit."""
         self.runs = []
@@ -29,6 +34,7 @@ class Load:
         self._lab = lab
         self._random = Random(seed)
         self._rate = rate
+        self._retries = retries
         self._stop = threading.Event()
 
     @contextlib.contextmanager
@@ -49,12 +55,8 @@ class Load:
                 submitter.result()
         self.ended = time.time()
         # A pause drops the ticks that are overdue, and after a fault the clock may be behind.
-        until(lambda: self._last_tick() >= self.ended - 1, 120)
+        until(lambda: last_tick(self._lab) >= self.ended - 1, 120)
         self._lab.client.request("schedules.pause", {"name": "tick"})
-
-    def _last_tick(self):
-        latest = self._lab.client.request("schedules.get", {"name": "tick"})["last_tick"]
-        return datetime.fromisoformat(latest).timestamp() if latest else 0
 
     def _submit_jobs(self, client):
         numbers = itertools.count()
@@ -76,7 +78,7 @@ class Load:
         weighted = [
             (50, {"task": "plain", "args": [random.choice([0, 0, 0.02])]}),
             (20, {"task": "plain.async", "args": [random.choice([0, 0, 0.2])]}),
-            (10, {"task": "flaky", "args": [random.randint(1, 3)]}),
+            (10 if self._retries else 0, {"task": "flaky", "args": [random.randint(1, 3)]}),
             (14, {"task": "plain", "delay": round(random.uniform(0.1, 5), 3)}),
             (3, {"task": "two.at.once", "args": [0.02]}),
             (3, {"task": "twenty.a.second"}),

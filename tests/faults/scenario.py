@@ -3,31 +3,24 @@
 import time
 from random import Random
 
-import sqlalchemy as sa
-
 from broker_sched.model.retry import LADDER_LEVELS
 from tests.faults import checker
 from tests.faults.load import Load
 from tests.support.lab import until
 
-_UNFINISHED = """SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM slots) + count(*)
-    FROM jobs WHERE state IN ('scheduled', 'waiting', 'queued', 'running', 'retrying')"""
-_QUEUED = "SELECT id FROM jobs WHERE state = 'queued'"
-_JOBS = """SELECT id, task, state, attempt, reason, result, tick,
-    step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
+# The rescuer calls a retry lost only this long after its time.
+_RETRY_GRACE = 300
 
 
-def run(deployment, faults, *, jobs, seed=1, rate=200, stall_timeout=90):
+def run(deployment, faults, *, jobs, seed=1, rate=200, retries=True, stall_timeout=90):
     """Injects the faults one by one under load, and returns the checker's verdict.
 
     The load lasts until the faults are over and at least `jobs` are confirmed.
     """
-    lab = deployment.lab
+    lab, store, windows = deployment.lab, deployment.store, deployment.history.windows
     random = Random(seed)
-    windows = []  # From the start of each fault to the recovery.
-    resent = 0
     deployment.until_recovered()
-    with Load(lab, seed, rate).running() as load:
+    with Load(lab, seed, rate, retries).running() as load:
         for inject in faults:
             time.sleep(random.uniform(2, 5))  # Also lets a node write down its new queues.
             began = time.time()
@@ -39,43 +32,32 @@ def run(deployment, faults, *, jobs, seed=1, rate=200, stall_timeout=90):
                 flush=True,
             )
         until(lambda: len(load.jobs) >= jobs, 60 + 5 * jobs / rate)
-    engine = sa.create_engine(
-        lab.settings["database_url"].replace("postgresql:", "postgresql+psycopg:"),
-        isolation_level="AUTOCOMMIT",
-        poolclass=sa.NullPool,
-    )
-    with engine.connect() as store:
-        if left := _until_finished(deployment, store, min(stall_timeout, 10)):
-            # A dying broker may have passed on an unconfirmed job's copy, and lost the job.
-            for job_id in load.unconfirmed & set(store.scalars(sa.text(_QUEUED))):
-                resent += lab.client.request("jobs.resend", {"ids": [job_id]}, timeout=60)["count"]
-            left = _until_finished(deployment, store, stall_timeout)
-        for process in deployment.workers + deployment.servers:
-            process.stop()
-        rows = {row.id: row for row in store.execute(sa.text(_JOBS))}
-        runs = dict(store.execute(sa.text("SELECT id, state FROM runs")).all())
+    _until_finished(deployment, stall_timeout)
+    for process in deployment.workers + deployment.servers:
+        process.stop()
     executions = checker.read_ledger(lab.folder / "executions")
-    verdict = checker.check(load, executions, rows, runs, windows)
-    verdict.breach("unfinished rows in the store", [left] if left else [])
+    verdict = checker.check(load, executions, store.jobs(), store.runs(), deployment.history)
+    for kind, examples in store.leftovers().items():
+        verdict.breach(kind, examples)
     verdict.breach("a process crashed", deployment.crashes())
     verdict.breach("stuck in a queue", _queue_depths(lab).items())
-    verdict.figures["unconfirmed jobs resent"] = resent
     verdict.figures["faults"] = len(windows)
     verdict.figures["seconds"] = round(load.ended - load.began)
     verdict.figures["seconds in a fault"] = round(sum(end - start for start, end in windows))
     return verdict
 
 
-def _until_finished(deployment, store, stall_timeout):
-    """Waits while the work makes progress, and returns how many unfinished rows are left."""
-    least, deadline = float("inf"), 0
+def _until_finished(deployment, stall_timeout):
+    """Waits while the work makes progress, or a retry may yet come back or be found lost."""
+    store, least, moved_at = deployment.store, float("inf"), 0
     while True:
         deployment.restart_dead()
-        left = store.scalar(sa.text(_UNFINISHED))
+        left = sum(map(len, store.leftovers().values()))
         if (total := left + sum(_queue_depths(deployment.lab).values())) < least:
-            least, deadline = total, time.time() + stall_timeout
-        if not total or time.time() > deadline:
-            return left
+            least, moved_at = total, time.time()
+        grace_ends = store.last_retry_at() + _RETRY_GRACE
+        if not total or time.time() > max(moved_at, grace_ends) + stall_timeout:
+            return
         time.sleep(0.5)
 
 
