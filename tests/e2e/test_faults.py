@@ -9,6 +9,7 @@ import pytest
 
 from tests.faults import checker, injectors, scenario
 from tests.faults.deployment import Deployment
+from tests.faults.store import Store
 from tests.support.cluster import cluster
 from tests.support.lab import RABBITMQ, Lab, until
 
@@ -34,6 +35,22 @@ def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
     ]
     with private_broker() as node, Lab(node.url, tmp_path) as lab:
         assert not scenario.run(Deployment(lab, [node]), chosen, jobs=1000, rate=50).breaches
+
+
+def test_work_goes_on_after_a_full_queue_a_clock_jump_a_restore_and_a_purge(
+    private_broker, tmp_path
+):
+    chosen = [
+        injectors.fill_queue,
+        injectors.jump_clock,
+        injectors.restore_store,
+        injectors.purge_queue,
+    ]
+    with private_broker() as node, Lab(node.url, tmp_path) as lab:
+        verdict = scenario.run(Deployment(lab, [node]), chosen, jobs=500, rate=50, retries=False)
+    assert not verdict.breaches
+    assert verdict.figures["jobs that a purge took"]
+    assert verdict.figures["outcomes that a restore took"]
 
 
 def test_nothing_is_lost_on_a_cluster(postgres, tmp_path):
@@ -82,3 +99,14 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
         on_the_shared_broker(lab), [kill_busy_workers], jobs=200, stall_timeout=5
     )
     assert verdict.breaches["lost"]
+
+
+def test_the_checker_sees_a_held_permit_and_an_open_run(lab):
+    lab.server()  # With no worker, nothing ends.
+    store = Store(lab.settings["database_url"])
+    assert not store.leftovers()
+    job = lab.client.submit("noop", limits=[{"name": "one", "concurrency": 1}])
+    lab.client.submit_run({"name": "open", "steps": {"only": {"task": "noop"}}}, id="run")
+    until(lambda: {"permit still held", "run still open"} <= store.leftovers().keys())
+    assert store.leftovers()["permit still held"] == [job.id]
+    assert store.leftovers()["run still open"] == ["run"]

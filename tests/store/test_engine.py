@@ -24,7 +24,7 @@ from broker_sched.protocol.requests import GetRun, PickJob
 from broker_sched.store.queries import job_status, run_status, schedules
 from broker_sched.store.queries.timers import next_due
 from broker_sched.store.rows import Copy, PendingJob, Report
-from tests.support.store import START, Store, at, ended, start, taken
+from tests.support.store import START, Store, at, ended, pending, start, taken
 
 
 @pytest.fixture
@@ -317,13 +317,13 @@ def test_limits_are_never_passed_and_no_job_waits_beside_free_permits(store, wan
             assert all(any(free[key] == 0 for key in keys[job_id]) for job_id in waiting)
 
 
-def test_a_duplicate_is_answered_with_the_end_and_not_with_a_retry(store):
-    store.run(record, [pending("first", key="k")])
-    (attempt,) = taken(store)
-    store.run(record, [ended(attempt, State.RETRYING)])
+def test_a_duplicate_is_answered_with_the_end_and_not_with_a_retry(engine):
+    engine.run(record, [pending("first", key="k")])
+    (attempt,) = taken(engine)
+    engine.run(record, [ended(attempt, State.RETRYING)])
     duplicate = pending("second", key="k")
     duplicate.properties = pack_properties({"reply_to": "me"})
-    store.run(record, [duplicate])
+    engine.run(record, [duplicate])
     attempt.attempt += 1
-    store.run(record, [ended(attempt)])
-    assert [json.loads(reply.body)["state"] for reply in store.released] == ["succeeded"]
+    engine.run(record, [ended(attempt)])
+    assert [json.loads(reply.body)["state"] for reply in engine.released] == ["succeeded"]

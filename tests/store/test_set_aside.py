@@ -139,6 +139,7 @@ def test_an_unsent_job_that_is_tried_again_keeps_to_its_limit(engine, is_lost):
     if is_lost:
         engine.run(apply, LOSE, ["a"])
     engine.run(aside.retry, *listed(engine))
-    (first,) = taken(engine)
-    engine.run(record, [ended(first)])
-    assert [first.id, *ids(taken(engine))] == (["b", "a"] if is_lost else ["a", "b"])
+    released = {event.id: event.granted for event in taken(engine)}
+    # A replayed job has no permit: its worker asks for one, as for a new job.
+    assert {name for name in released if released[name]} == {"b" if is_lost else "a"}
+    assert "a" in released

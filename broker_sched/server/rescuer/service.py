@@ -77,8 +77,9 @@ class Rescuer:
         while found := await self._database.read_slowly(check.find):
             count = await self._transactions.run(check.mend, found)
             self._report(check.repair, count)
-            while check.is_sliced and await self._transactions.run(check.mend, found):
-                pass
+            has_more = check.is_sliced
+            while has_more:
+                has_more = await self._transactions.run(check.mend, found) > 0
             if len(found) < stuck.MOST_FOUND or not count:
                 return
 
