@@ -22,6 +22,7 @@ CHOICES = {
 @pytest.mark.parametrize("most_scanned", [7, 20_000])
 def test_pages_add_up_to_exactly_what_matches(database_url, monkeypatch, most_scanned):
     monkeypatch.setattr(search, "MOST_SCANNED", most_scanned)
+    monkeypatch.setattr(search, "_TIMES_A_PAGE", 2)
     dice = random.Random(1)
     rows = [
         {"id": f"j{n}", "generation": 1, "attempt": 1, "phase": 0}

@@ -15,6 +15,7 @@ from broker_sched.store.schema import jobs, runs
 from broker_sched.store.sql import Condition, Connection, state_in, unindexed
 
 MOST_SCANNED = 20_000
+_TIMES_A_PAGE = 200
 
 
 IS_UNFINISHED = state_in(unindexed(jobs.c.state), UNFINISHED_STATES)
@@ -80,13 +81,19 @@ def search(
 
 
 def _last_seq(connection: Connection, times: list[Condition], before: int) -> int | None:
-    """The highest `seq` below `before` within the times. A first guess shortens the index walk."""
-    seq = jobs.c.seq + 0
-    older = sa.select(seq).where(*times, seq < before)
-    if (guess := connection.scalar(older.order_by(jobs.c.submitted_at.desc()).limit(1))) is None:
-        return None
-    better = sa.select(sa.func.max(seq)).where(*times, seq > guess, seq < before)
-    return int(connection.scalar(better) or guess)
+    """The highest `seq` below `before` within the times.
+
+    It walks the index of times backwards, in pages. Each page asks only for a higher `seq` than
+    the best so far, which the index checks without reading a row. Given `max(seq)`, PostgreSQL
+    would read every row.
+    """
+    query = sa.select(jobs.c.seq, jobs.c.submitted_at).where(*times, jobs.c.seq + 0 < before)
+    query = query.order_by(jobs.c.submitted_at.desc()).limit(_TIMES_A_PAGE)
+    best, rest = None, query
+    while rows := connection.execute(rest).all():
+        best = max(row.seq for row in rows)
+        rest = query.where(jobs.c.seq > best, jobs.c.submitted_at <= rows[-1].submitted_at)
+    return best
 
 
 def matching(wanted: Filter, state: State | None, walked: str | None = "") -> list[Condition]:
