@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from benchmarks.harness import Harness, peak_megabytes, until
+from benchmarks.rows import insert_jobs
 from broker_sched.local.scratch import remove_namespace
 from broker_sched.store import schema
 from tests.support.postgres import Postgres
@@ -36,7 +37,7 @@ def _shared_result(harness):
 
 def _change_all(op, rows, **row):
     def prepare(harness):
-        _insert_rows(harness, rows, **row)
+        insert_jobs(harness.engine, rows, **row)
 
         def change():
             assert harness.client.request(op, {"task": "old"}, timeout=_LONGEST)["count"] == rows
@@ -47,20 +48,9 @@ def _change_all(op, rows, **row):
 
 
 def _sweep(harness):
-    _insert_rows(harness, 1_000_000, state="succeeded", phase=2**62, finished_at=1)
+    insert_jobs(harness.engine, 1_000_000, state="succeeded", phase=2**62, finished_at=1)
     oldest = "SELECT min(finished_at) FROM jobs WHERE state = 'succeeded' AND finished_at > 0"
     return lambda: until(lambda: harness.query(oldest) != 1, pause=0.5)
-
-
-def _insert_rows(harness, count, **values):
-    row = {"task": "old", "queue": "default", "priority": 4, "generation": 1, "attempt": 1}
-    row |= {"submitted_at": 1, "body": b'{"task":"old"}', **values}
-    numbers = sa.select(sa.literal(1).label("n")).cte(recursive=True)
-    numbers = numbers.union_all(sa.select(numbers.c.n + 1).where(numbers.c.n < count))
-    constants = [sa.literal(value, schema.jobs.c[name].type) for name, value in row.items()]
-    rows = sa.select(sa.literal("old-") + sa.cast(numbers.c.n, sa.Text), *constants)
-    with harness.engine.begin() as connection:
-        connection.execute(schema.jobs.insert().from_select(["id", *row], rows))
 
 
 _FAR_OFF = {"run_at": 4e9, "due_at": 4e9, "is_open": True}
