@@ -76,7 +76,7 @@ def check(load, executions, rows, runs, history):
     _check_rows(verdict, load, by_job, rows, excused)
     _check_runs(verdict, load, executions, runs, cut_short, history.restores)
     _check_ticks(verdict, load, executions, rows, excused, history.jumps)
-    duplicated = _check_duplicates(verdict, by_job, is_near_a_fault)
+    duplicated = _check_duplicates(verdict, load, by_job, is_near_a_fault)
     _check_limits(verdict, executions, duplicated, is_near_a_fault)
     return verdict
 
@@ -159,7 +159,9 @@ def _check_ticks(verdict, load, executions, rows, excused, jumps):
     # A set, because a job that ran twice is still one job.
     tick_jobs = {(each.label, each.job) for each in executions if each.task == "tick"}
     ran = Counter(tick for tick, _ in tick_jobs)
-    stored = Counter(row.tick for row in rows.values() if row.task == "tick")
+    # After a restore, a worker's report may make a tick's row, which then names no time.
+    times = {job: tick for tick, job in tick_jobs}
+    stored = Counter(row.tick or times.get(row.id) for row in rows.values() if row.task == "tick")
     seconds = range(math.ceil(load.began), int(load.ended) - 1)
     due = {*stored, *(at for at in seconds if not _overlaps(jumps, at, at + _TICK_DELAY))}
     lost = {row.tick for row in rows.values() if row.id in excused}
@@ -170,7 +172,7 @@ def _check_ticks(verdict, load, executions, rows, excused, jumps):
             verdict.breach("tick without exactly one job", [example])
 
 
-def _check_duplicates(verdict, by_job, is_near_a_fault):
+def _check_duplicates(verdict, load, by_job, is_near_a_fault):
     """Returns the ids of the jobs that ran an attempt more than once."""
     duplicated = set()
     for job, ran in by_job.items():
@@ -178,7 +180,9 @@ def _check_duplicates(verdict, by_job, is_near_a_fault):
         verdict.figures["duplicate executions"] += extra
         if extra:
             duplicated.add(job)
-            if not is_near_a_fault(ran[0].start, ran[-1].start):
+            # A submit that a fault cut is sent twice, and both may start after the fault.
+            since = load.jobs[job][1] if job in load.jobs else ran[0].start
+            if not is_near_a_fault(since, ran[-1].start):
                 verdict.breach("duplicate with no fault", [job])
     return duplicated
 
