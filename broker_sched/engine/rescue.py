@@ -8,7 +8,7 @@ import enum
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from broker_sched.engine import release
+from broker_sched.engine import notices, release
 from broker_sched.engine.isolation import isolate
 from broker_sched.engine.resend import resend
 from broker_sched.engine.schedules import definitions, ticks
@@ -26,7 +26,11 @@ from broker_sched.store.sql import Connection, Row, ids_within
 CLOCK_MARGIN = 5
 """The seconds by which the clocks of two servers may differ without a repair."""
 
-_LOST = failure(Reason.LOST, "its message is in no queue and no worker; was its queue purged?")
+_LOST = failure(
+    Reason.LOST,
+    "its message is in no queue and no worker: it was purged, refused or discarded, "
+    "or the job has run and a restore of the database took its outcome",
+)
 _STRANDED = failure(Reason.LOST, "nothing was left that could start or end this step")
 
 
@@ -44,6 +48,7 @@ class Repair(enum.StrEnum):
     IDLE_RUN = "idle_run"
     ENDED_TICK = "ended_tick"
     IDLE_SCHEDULE = "idle_schedule"
+    FORGOTTEN_PAUSE = "forgotten_pause"
     FUTURE_TIME = "future_time"
 
 
@@ -160,6 +165,12 @@ def _restart_idle_schedules(work: UnitOfWork, names: Collection[str]) -> int:
     return len(idle)
 
 
+def _take_over_pauses(work: UnitOfWork, queues: Collection[str]) -> int:
+    forgotten = [each for each in stuck.forgotten_pauses(work.connection) if each.name in queues]
+    notices.announce(work, forgotten)
+    return len(forgotten)
+
+
 class Check(NamedTuple):
     """One way in which rows can be stuck."""
 
@@ -174,6 +185,10 @@ def _schedules_with_ended_ticks(connection: Connection) -> list[str]:
     return [name for name, _ in stuck.ended_ticks(connection)]
 
 
+def _queues_with_forgotten_pauses(connection: Connection) -> list[str]:
+    return [notice.name for notice in stuck.forgotten_pauses(connection)]
+
+
 CHECKS = [
     Check(Repair.LEAKED_PERMIT, stuck.holders_of_leaked_permits, _free_leaked_permits),
     Check(Repair.MISSING_WAIT_QUEUE, stuck.missing_wait_queues, _restore_wait_queues),
@@ -182,6 +197,7 @@ CHECKS = [
     Check(Repair.IDLE_RUN, stuck.idle_runs, _move_idle_runs, is_sliced=True),
     Check(Repair.ENDED_TICK, _schedules_with_ended_ticks, _end_ticks),
     Check(Repair.IDLE_SCHEDULE, stuck.idle_schedules, _restart_idle_schedules),
+    Check(Repair.FORGOTTEN_PAUSE, _queues_with_forgotten_pauses, _take_over_pauses),
 ]
 
 # Times that a clock wrote while it was ahead

@@ -1,7 +1,7 @@
 """Workers, queues and figures: the state of a whole namespace."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -11,6 +11,14 @@ from broker_sched.protocol.events import Count, Time
 HEARTBEAT_SECONDS = 5
 LOST_AFTER = 3 * HEARTBEAT_SECONDS + 1
 MOST_LISTED = 1000
+
+
+class Pause(msgspec.Struct):
+    """The latest pause or resume of a queue."""
+
+    queue: Name
+    version: Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+    is_on: bool
 
 
 class Heartbeat(msgspec.Struct, kw_only=True):
@@ -29,6 +37,8 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     sent_at: Time
     holding: list[Name] | None = None
     """The queues of which it keeps a job without running it, or has just handed one back."""
+    pauses: list[Pause] = []
+    """What it has heard of its queues, which a restored database may have forgotten."""
     v: int = 1
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.hooks.loading import version
 from broker_sched.model import codec
-from broker_sched.protocol.fleet import HEARTBEAT_SECONDS, MOST_LISTED, Heartbeat
+from broker_sched.protocol.fleet import HEARTBEAT_SECONDS, MOST_LISTED, Heartbeat, Pause
 from broker_sched.protocol.message import JSON, Message
 from broker_sched.worker.execute.slots import Slots
 
@@ -25,11 +25,13 @@ class HeartbeatSender:
         queues: list[str],
         tasks: list[str],
         holding: Callable[[], set[str]],
+        pauses_of: Callable[[list[str]], list[Pause]],
     ) -> None:
         self._publisher = publisher
         self._exchange = exchange
         self._slots = slots
         self._holding = holding
+        self._pauses_of = pauses_of
         self._heartbeat = Heartbeat(
             name=name,
             state="live",
@@ -66,6 +68,7 @@ class HeartbeatSender:
         self._heartbeat.busy = len(running)
         self._heartbeat.running = [delivery.id for delivery in running[:MOST_LISTED]]
         self._heartbeat.holding = sorted(self._holding())[:MOST_LISTED]
+        self._heartbeat.pauses = self._pauses_of(self._heartbeat.queues)
         self._heartbeat.sent_at = time.time()
         body = codec.encode(self._heartbeat)
         message = Message(self._exchange, "", body, {"content_type": JSON}, best_effort=True)

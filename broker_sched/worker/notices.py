@@ -15,6 +15,7 @@ from broker_sched.amqp.connection import Channel
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.loops import first_of
 from broker_sched.model import codec
+from broker_sched.protocol.fleet import Pause
 from broker_sched.protocol.message import persistent
 from broker_sched.protocol.notices import (
     ALONE,
@@ -68,6 +69,13 @@ class NoticeFollower:
             key in self._known and self._known[key][0] >= delivery.job_headers.generation
             for key in ((JOB, delivery.id), (RUN, delivery.job_headers.run))
         )
+
+    def pauses_of(self, queues: list[str]) -> list[Pause]:
+        return [
+            Pause(queue, self._queue_versions[queue], queue in self.paused_queues)
+            for queue in queues
+            if queue in self._queue_versions
+        ]
 
     def forget_old(self) -> None:
         """Forgets the notices that no server has repeated for an hour, and unconfirmed pauses."""

@@ -87,6 +87,7 @@ class Worker:
             keeps_trying=True,
         )
         self._publisher = Publisher(settings, f"{name} (publishing)", self._declare)
+        self._notices = NoticeFollower(self._names.notices, self._publisher, self._on_notices)
         self._heartbeat = HeartbeatSender(
             publisher=self._publisher,
             exchange=self._names.workers,
@@ -95,9 +96,9 @@ class Worker:
             queues=self._queues,
             tasks=list(registry.tasks),
             holding=self._queues_held_back,
+            pauses_of=self._notices.pauses_of,
         )
         self._background = BackgroundTasks()
-        self._notices = NoticeFollower(self._names.notices, self._publisher, self._on_notices)
 
         self._batches = BatchPublisher(
             publisher=self._publisher,

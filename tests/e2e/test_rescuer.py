@@ -84,6 +84,25 @@ def test_a_restored_store_lets_go_of_jobs_that_have_ended_since(lab):
     assert (run.status().state, lab.started()) == ("failed", ["a", "next"])
 
 
+def test_a_restored_store_learns_of_later_pauses_and_resumes(lab):
+    def paused():
+        return {q["name"] for q in lab.client.request("queues.list")["queues"] if q["paused"]}
+
+    server = lab.server()
+    worker = lab.worker("--queue", "default, other", log_level="info")
+    lab.client.request("queues.pause", {"name": "other"})
+    copy_database(lab.database, lab.folder / "backup.db")
+    lab.client.request("queues.resume", {"name": "other"})
+    lab.client.request("queues.pause", {"name": "default"})
+    worker.says("paused queues: default")
+    server.stop()
+    copy_database(lab.folder / "backup.db", lab.database)
+
+    lab.server()
+    until(lambda: repairs(lab) == {"forgotten_pause": 2}, PROOF_SECONDS)
+    assert paused() == {"default"}
+
+
 def test_jobs_that_are_slow_deep_in_a_queue_or_held_by_a_worker_are_left_alone(lab):
     """Each purged job of the queue `later` shows that the rescuer has made a whole round."""
     assert lab.cli("setup", "--queue", "other", "--queue", "later").returncode == 0

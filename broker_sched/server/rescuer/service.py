@@ -30,7 +30,7 @@ _MOST_QUEUES = 1000
 
 _MEANINGS = {
     Repair.RESENT_JOB: "jobs sent again, since the broker was wiped",
-    Repair.LOST_JOB: "jobs ended as lost, since no queue or worker has them (see `jobs resend`)",
+    Repair.LOST_JOB: "jobs ended as lost, since no queue or worker has them (see `dead list`)",
     Repair.CONFIRMED_CANCEL: "cancels made final, since no queue or worker has their jobs",
     Repair.UNHELD_JOB: "running jobs now shown as queued, since their worker does not have them",
     Repair.LEAKED_PERMIT: "permits freed, since their attempts are over",
@@ -40,6 +40,7 @@ _MEANINGS = {
     Repair.IDLE_RUN: "runs moved on, since none of their jobs was on its way",
     Repair.ENDED_TICK: "ticks ended, since their jobs are over",
     Repair.IDLE_SCHEDULE: "schedules given a next time",
+    Repair.FORGOTTEN_PAUSE: "pauses and resumes taken over from workers, as after a restore",
     Repair.FUTURE_TIME: "times pulled back, since a clock was ahead",
 }
 

@@ -14,7 +14,8 @@ from broker_sched.model.rank import PHASE_DEAD_LETTER
 from broker_sched.model.schedule import tick_id
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.transitions import IN_THE_BROKER
-from broker_sched.store.queries import continuations
+from broker_sched.protocol.notices import QUEUE, Notice
+from broker_sched.store.queries import continuations, notices, workers
 from broker_sched.store.queries.schedules import TickState
 from broker_sched.store.schema import jobs, lines, runs, schedules, set_aside, slots, ticks
 from broker_sched.store.sql import (
@@ -160,3 +161,15 @@ def shorten_rate_permits(connection: Connection, now: float, margin: float) -> i
     too_late = sa.select(*slots.primary_key).where(slots.c.frees_at > slots.c.period + now + margin)
     change = slots.update().where(key.in_(too_late.limit(10 * MOST_FOUND)))
     return connection.execute(change.values(frees_at=slots.c.period + now)).rowcount
+
+
+def forgotten_pauses(connection: Connection) -> list[Notice]:
+    """The pauses and resumes that workers obey, and that are newer than those in the store."""
+    heard = [pause for beat, _ in workers.latest_heartbeats(connection) for pause in beat.pauses]
+    latest = {pause.queue: pause for pause in sorted(heard, key=lambda pause: pause.version)}
+    stored = notices.versions(connection, [(QUEUE, queue) for queue in latest])
+    return [
+        Notice(QUEUE, queue, pause.version, pause.is_on)
+        for queue, pause in latest.items()
+        if pause.version > stored.get((QUEUE, queue), 0)
+    ][:MOST_FOUND]
