@@ -1,8 +1,10 @@
 """`broker-sched aside`."""
 
+from typing import Any
+
 import click
 
-from broker_sched.cli import options
+from broker_sched.cli import bulk, options
 
 _chosen = options.combine(
     click.argument("ids", nargs=-1),
@@ -35,25 +37,37 @@ def list_(limit: int, as_json: bool) -> None:
 @_chosen
 def retry(ids: tuple[str, ...], everything: bool, as_json: bool) -> None:
     """Try entries again, once their cause is mended. Quote each id: it has a space."""
-    _change("aside.retry", "Tried again", ids, everything=everything, as_json=as_json)
+    params = _params(ids, everything=everything)
+    report = "Tried again: {:,}. What fails again goes back to `aside list`."
+    if missed := _change("aside.retry", params, report, as_json=as_json):
+        raise click.ClickException(
+            f"{missed} of the ids failed again at once, or are not in `aside list`"
+        )
 
 
 @aside.command()
 @_chosen
-def discard(ids: tuple[str, ...], everything: bool, as_json: bool) -> None:
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before using --all.")
+def discard(ids: tuple[str, ...], everything: bool, as_json: bool, yes: bool) -> None:
     """Give entries up: a message is deleted, and a job or run is cancelled."""
-    _change("aside.discard", "Discarded", ids, everything=everything, as_json=as_json)
+    params = _params(ids, everything=everything)
+    if everything and not yes:
+        bulk.confirm("discard all that is set aside")
+    if missed := _change("aside.discard", params, "Discarded: {:,}.", as_json=as_json):
+        raise click.ClickException(f"{missed} of the ids are not in `aside list`")
 
 
-def _change(op: str, done: str, ids: tuple[str, ...], *, everything: bool, as_json: bool) -> None:
-    from broker_sched.cli import output
-
+def _params(ids: tuple[str, ...], *, everything: bool) -> dict[str, Any]:
     if bool(ids) == everything:
         raise click.UsageError("give ids or --all")
-    params = {"ids": list(ids)} if ids else {"all": True}
+    return {"ids": sorted(set(ids))} if ids else {"all": True}
+
+
+def _change(op: str, params: dict[str, Any], report: str, *, as_json: bool) -> int:
+    """Prints how many entries the operation changed, and returns how many ids it missed."""
+    from broker_sched.cli import output
+
     answer = options.connect().request(op, params, timeout=options.BULK_TIMEOUT)
-    output.print_answer(answer, as_json=as_json, text=f"{done}: {answer['count']:,}.")
-    if missed := max(len(set(ids)) - answer["count"], 0):
-        raise click.ClickException(
-            f"{missed} of the ids failed again or are unknown: see `aside list`"
-        )
+    count: int = answer["count"]
+    output.print_answer(answer, as_json=as_json, text=report.format(count))
+    return max(len(params.get("ids", ())) - count, 0)

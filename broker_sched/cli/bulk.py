@@ -31,6 +31,13 @@ arguments: Callable[[Any], Any] = options.combine(
 )
 
 
+def confirm(action: str) -> None:
+    """Ends the command, unless somebody at a terminal agrees."""
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"this would {action}: add --yes to confirm")
+    click.confirm(f"{action.capitalize()}?", abort=True, err=True)
+
+
 def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Counts the matching jobs, asks for confirmation if need be, and changes them."""
     from broker_sched.cli import output
@@ -47,11 +54,7 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
     # Counting first also shows, without a long wait, whether a server is there.
     count = client.request(change.op, params | {"dry_run": True})["count"]
     if count and not (yes or ids):
-        if not sys.stdin.isatty():
-            raise click.UsageError(
-                f"this would {change.verb} {counted(count)}: add --yes to confirm"
-            )
-        click.confirm(f"{change.verb.title()} {counted(count)}?", abort=True, err=True)
+        confirm(f"{change.verb} {counted(count)}")
     if count:
         count = client.request(change.op, params, timeout=options.BULK_TIMEOUT)["count"]
     if as_json:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -39,8 +39,10 @@ def run_all(client: Client) -> Iterator[Finding]:
     yield from found
     if _TOPOLOGY_OK not in found:
         return
+    fix = "start `broker-sched server`, or read its log. Until then timed jobs and runs wait"
     try:
         client.request("server.get")  # Connects first, so that the timed request is short.
+        fix = "the server answers, so check its database, and read its log"
         before = time.time()
         server = msgspec.convert(client.request("server.get"), ServerStatus)
         after = time.time()
@@ -48,10 +50,9 @@ def run_all(client: Client) -> Iterator[Finding]:
         queues = msgspec.convert(client.request("queues.list"), Queues).queues
         workers = msgspec.convert(client.request("workers.list"), Workers).workers
     except BrokerSchedError as error:
-        fix = "start `broker-sched server`, or read its log. Until then timed jobs and runs wait"
         yield Finding("server", "problem", str(error), fix)
         return
-    yield from judge_fleet([q for q in queues if q.name not in server.refusing], workers)
+    yield from judge_fleet(queues, workers, server.refusing)
     # The server read its clock during the request, so only a time outside that span is skew.
     server_time = server.time.timestamp()
     nearest_own_time = min(max(server_time, before), after)
@@ -156,7 +157,10 @@ def judge_server(server: ServerStatus) -> Iterator[Finding]:
         yield Finding("server", "warning", detail, "`broker-sched aside list` says why")
 
 
-def judge_fleet(queues: list[QueueStatus], workers: list[WorkerStatus]) -> Iterator[Finding]:
+def judge_fleet(
+    queues: list[QueueStatus], workers: list[WorkerStatus], refusing: Collection[str] = ()
+) -> Iterator[Finding]:
+    """`judge_server` has reported the `refusing` queues, so of those only a pause is news."""
     lost = [worker.name for worker in workers if worker.state == "lost"]
     if lost:
         fix = "look at their hosts and logs. The broker gives their jobs to other workers"
@@ -165,8 +169,11 @@ def judge_fleet(queues: list[QueueStatus], workers: list[WorkerStatus]) -> Itera
         yield Finding("workers", "ok", f"{live} live")
     else:
         yield Finding("workers", "warning", "none is live", "start `broker-sched worker APP`")
-    found = [finding for queue in queues if (finding := _judge_queue(queue))]
-    yield from found or [Finding("queues", "ok", "each has a worker")]
+    judged = [queue for queue in queues if queue.paused or queue.name not in refusing]
+    found = [finding for queue in judged if (finding := _judge_queue(queue))]
+    yield from found
+    if not found and not refusing:
+        yield Finding("queues", "ok", "each has a worker")
 
 
 def looks_purged(queue: QueueStatus) -> bool:
@@ -183,8 +190,8 @@ def _judge_queue(queue: QueueStatus) -> Finding | None:
         fix = f"when it should run again: `broker-sched queues resume {queue.name}`"
         return Finding("queues", "warning", f"{queue.name!r} is paused", fix)
     if looks_purged(queue):
-        detail = f"{queue.name!r} is empty, yet {queue.counts['queued']:,} jobs show as queued"
-        fix = f"if it was purged: `broker-sched jobs resend --queue {queue.name}`"
+        detail = f"{queue.name!r} is empty, yet its jobs show as queued: {queue.counts['queued']:,}"
+        fix = "none if workers hold them. If it was purged, they soon end as lost: see `dead list`"
         return Finding("queues", "warning", detail, fix)
     if queue.workers:
         return None

@@ -69,7 +69,7 @@ def _show_attempt(attempt: Data) -> None:
 
 
 def _note(job: Data) -> str | None:
-    if job["state"] == "scheduled":
+    if job["state"] == "scheduled" and job["run_at"]:
         return f"runs at {output.exact_time(job['run_at'])}"
     if job["error"] and job["state"] in ("failed", "retrying"):
         return f"{job['reason']}, attempt {job['attempt']}: {output.error_text(job)}"

@@ -118,9 +118,10 @@ def retry(**arguments: Any) -> None:
 @bulk.arguments
 @click.option("--force", is_flag=True, help="Also from queues that are not empty.")
 def resend(force: bool, **arguments: Any) -> None:
-    """Send again the jobs that show as queued, though their queue is empty.
+    """Run lost jobs again, and those that show as queued though their queue is empty.
 
-    That happens when a queue is purged. With --force, a job that the broker does have runs twice.
+    That happens when a queue is purged. After a restore of the database, a lost job has probably
+    run already. With --force, a job that the broker does have runs twice.
     """
     hint = "" if force else "Only empty queues count. For a busy one, add --force --until TIME."
     bulk.apply(_RESEND._replace(params={"force": force}, hint_if_none=hint), **arguments)

@@ -29,7 +29,7 @@ def _warning(queue: QueueStatus) -> str | None:
     if queue.depth is None:
         return "the broker has no such queue; is the name misspelt?"
     if looks_purged(queue):
-        return "it is empty, yet jobs show as queued; if it was purged, see `jobs resend`"
+        return "it is empty, yet jobs show as queued: workers hold them, or it was purged"
     if queue.depth and not queue.workers:
         return "no worker consumes it"
     return None

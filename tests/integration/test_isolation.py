@@ -66,10 +66,12 @@ def test_a_message_that_is_set_aside_is_listed_and_tried_again_or_discarded(lab,
     lab.publish(b"junk", exchange=lab.names.events)
     junk, refused = until(lambda: len(found := entries(lab)) == 2 and found)
     assert "not this one" in cli("aside", "list").stdout
+    assert refused["cause"].startswith("job 'bad' of task 'identity': ")
     assert cli("aside", "retry", refused["id"]).exit_code == 1
 
     execute(lab, "DROP TRIGGER picky")
-    assert cli("aside", "retry", "--all").stdout == "Tried again: 1.\n"
+    assert cli("aside", "retry", "--all").stdout.startswith("Tried again: 1. ")
+    assert "add --yes" in cli("aside", "discard", "--all").output
     lab.worker()
     assert job.result(30) == 1
     assert cli("aside", "discard", junk["id"]).stdout == "Discarded: 1.\n"

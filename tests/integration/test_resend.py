@@ -23,7 +23,7 @@ def test_what_a_purge_took_is_found_and_sent_again(on_both, cli):
 
     lab.channel.queue_purge(queue)
     lab.client.request("queues.resume", {"name": "default"})
-    assert "jobs resend --queue default" in " ".join(cli("doctor").stdout.split())
+    assert "If it was purged" in " ".join(cli("doctor").stdout.split())
     assert cli("jobs", "resend", "--queue", "default", "--yes").stdout == "Resent 4 jobs.\n"
     assert (plain.result(30), run.result(30)) == (3, {"a": 4})
     assert (limited.result(30), retried.result(30)) == ("limited", 2)

@@ -30,3 +30,10 @@ def test_both_commands_give_the_same_hint(capsys, counts, depth, workers, busy, 
 
     queue_views.show_queues([msgspec.to_builtins(queue)])
     assert ("purged" in capsys.readouterr().out) is expected
+
+
+@pytest.mark.parametrize(("paused", "details"), [(False, []), (True, ["'mail' is paused"])])
+def test_a_refusing_queue_looks_neither_purged_nor_ok(paused, details):
+    queue = QueueStatus("mail", paused=paused, counts={"queued": 3}, depth=0)
+    findings = checks.judge_fleet([queue], workers=[], refusing=["mail"])
+    assert [finding.detail for finding in findings if finding.check == "queues"] == details

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from broker_sched.amqp.forwarding import pack_properties, unpack_properties
+from broker_sched.model.job import identify
 from broker_sched.model.masking import mask
 from broker_sched.model.outcome import clip
 from broker_sched.model.times import moment
@@ -41,6 +42,9 @@ def add(connection: Connection, subject: str, cause: str) -> None:
 
 
 def add_message(connection: Connection, kind: str, message: Message, cause: str) -> None:
+    job_id, task, _ = identify(message.body, message.properties.get("message_id"))
+    if job_id and task:
+        cause = f"job {job_id!r} of task {task!r}: {cause}"
     row = (
         message_id(kind, message),
         _storable(cause),
