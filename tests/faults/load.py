@@ -9,6 +9,7 @@ from datetime import datetime
 from random import Random
 
 from broker_sched import BrokerSchedError, SubmitUnconfirmed
+from tests.faults.store import Store
 from tests.support.lab import until
 
 PARENTS = {
@@ -56,6 +57,8 @@ class Load:
         self.ended = time.time()
         # A pause drops the ticks that are overdue, and after a fault the clock may be behind.
         until(lambda: last_tick(self._lab) >= self.ended - 1, 120)
+        left = Store(self._lab.settings["database_url"]).leftovers
+        until(lambda: "schedule tick" not in left().get("unfinished continuation", ()), 120)
         self._lab.client.request("schedules.pause", {"name": "tick"})
 
     def _submit_jobs(self, client):

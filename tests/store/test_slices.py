@@ -9,13 +9,14 @@ from broker_sched.engine import bulk, cancel, follow_up, retention, timers
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
 from broker_sched.engine.workflows import preparing, runs
+from broker_sched.model.continuation import Continuation, Kind
 from broker_sched.model.job import Job
 from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule, tick_id
 from broker_sched.model.workflow import Step, WorkflowData
 from broker_sched.protocol.requests import Filter, GetRun, PickJob
 from broker_sched.store import schema
-from broker_sched.store.queries import run_status, search
+from broker_sched.store.queries import continuations, run_status, search
 from tests.support.store import START, at, ended, pending, start, taken
 
 SLICE = 5
@@ -221,3 +222,19 @@ def test_a_cancel_of_large_jobs_changes_few_at_a_time(engine, is_fan_out):
         engine.run(cancel.cancel_run, "r")
     assert scheduled() >= 5
     assert (max(in_slices(engine, scheduled)), scheduled()) == (5, 0)
+
+
+def test_a_stream_of_new_runs_keeps_no_other_subject_from_its_turn(store):
+    def leave_work(name):
+        left = Continuation(subject=name, kind=Kind.GRANT_PERMITS)
+        continuations.add(store.connection, [left])
+
+    waiting = {"limit a", "run 000", "schedule a"}
+    for name in waiting:
+        leave_work(name)
+    served = [""]
+    for number in range(1, 10):
+        leave_work(f"run {number:03}")
+        served.append(continuations.claim_next(store.connection, served[-1]))
+        continuations.take_first(store.connection, served[-1])
+    assert waiting <= set(served)

@@ -1,6 +1,7 @@
 """The stored rest of sliced work."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -16,14 +17,21 @@ _add_last = BulkInsert(continuations, _COLUMNS[1:])
 _subjects = (
     sa.select(continuations.c.subject)
     .distinct()
-    .where(continuations.c.subject > sa.bindparam("after"))
     .where(~sa.exists().where(set_aside.c.id == continuations.c.subject))
-    .order_by(continuations.c.subject)
+    # Ids grow with time. Going upwards, a stream of new runs would keep the others from their turn.
+    .order_by(continuations.c.subject.desc())
 )
-_next_subject = _subjects.limit(1)
-# With an offset, PostgreSQL keeps the subquery apart, and locks only the subject that it returns.
-_in_order = _subjects.offset(0).subquery()
-_next_free_subject = sa.select(_in_order).where(locks.takes_lock(_in_order.c.subject)).limit(1)
+
+
+def _first_free(subjects: sa.Select[Any]) -> sa.Select[Any]:
+    # With an offset, PostgreSQL keeps the subquery apart, and locks only the one that it returns.
+    in_order = subjects.offset(0).subquery()
+    return sa.select(in_order).where(locks.takes_lock(in_order.c.subject)).limit(1)
+
+
+_rest = _subjects.where(continuations.c.subject < sa.bindparam("after"))
+_first_subject, _next_subject = _subjects.limit(1), _rest.limit(1)
+_first_free_subject, _next_free_subject = _first_free(_subjects), _first_free(_rest)
 _of_subject = continuations.c.subject == sa.bindparam("its_subject")
 _first = sa.select(sa.func.min(continuations.c.seq)).where(_of_subject).scalar_subquery()
 _take_first = (
@@ -40,14 +48,17 @@ def add(connection: Connection, left: Sequence[Continuation]) -> None:
 
 def has_work(connection: Connection) -> bool:
     """Whether any subject that is not set aside has work left."""
-    return connection.scalar(_next_subject, {"after": ""}) is not None
+    return connection.scalar(_first_subject) is not None
 
 
 def claim_next(connection: Connection, after: str) -> str | None:
     """Locks the next subject that has work left and is free, going in a circle from `after`."""
-    query = _next_subject if locks.is_exclusive(connection) else _next_free_subject
-    found: str | None = connection.scalar(query, {"after": after})
-    return claim_next(connection, "") if found is None and after else found
+    if locks.is_exclusive(connection):
+        following, first = _next_subject, _first_subject
+    else:
+        following, first = _next_free_subject, _first_free_subject
+    found: str | None = connection.scalar(following, {"after": after}) if after else None
+    return found or connection.scalar(first)
 
 
 def take_first(connection: Connection, subject: str) -> Continuation | None:
