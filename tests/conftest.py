@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,6 +28,10 @@ settings.register_profile(
     database=None,
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GIVEN_URL = os.environ.get("BROKER_SCHED_URL")
 
