@@ -102,11 +102,15 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
 
 
 def test_the_checker_sees_a_held_permit_and_an_open_run(lab):
-    lab.server()  # With no worker, nothing ends.
+    lab.fleet()
     store = Store(lab.settings["database_url"])
     assert not store.leftovers()
-    job = lab.client.submit("noop", limits=[{"name": "one", "concurrency": 1}])
-    lab.client.submit_run({"name": "open", "steps": {"only": {"task": "noop"}}}, id="run")
+    job = lab.client.submit("exclusive", args=["a"])  # It waits at a gate.
+    lab.client.submit_run(
+        {"name": "open", "steps": {"only": {"task": "gated", "args": ["b"]}}}, id="run"
+    )
     until(lambda: {"permit still held", "run still open"} <= store.leftovers().keys())
     assert store.leftovers()["permit still held"] == [job.id]
     assert store.leftovers()["run still open"] == ["run"]
+    lab.open_gate("open")
+    until(lambda: not store.leftovers())
