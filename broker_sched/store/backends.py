@@ -100,6 +100,9 @@ class Postgres:
         "SET LOCAL enable_bitmapscan = off;"
         "SET LOCAL jit = off;"
     )
+    # A search needs a plan for its values: one that suits a common state reads the whole table for
+    # a rare one. The shared writes search nothing, and would only pay for the planning.
+    _PLAN_ANEW = "SET LOCAL plan_cache_mode = force_custom_plan;"
     _LOCK_TIMEOUT, _READ_ONLY = "55P03", "25006"
     _CONFLICTS = ("40", _LOCK_TIMEOUT)
     # Connection, transaction state, login, database, resources, object state, operator, system;
@@ -125,11 +128,12 @@ class Postgres:
         driver: Any = connection.connection.dbapi_connection
         function = "pg_advisory_xact_lock" if is_exclusive else "pg_advisory_xact_lock_shared"
         isolation = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+        settings = self._SETTINGS + (self._PLAN_ANEW if is_exclusive else "")
         connection.info[IS_EXCLUSIVE] = is_exclusive
         while True:
             try:
                 connection.exec_driver_sql(
-                    f"{isolation} {self._SETTINGS} SELECT {function}({self._LOCK})"
+                    f"{isolation} {settings} SELECT {function}({self._LOCK})"
                 )
                 return
             except exc.OperationalError as error:
@@ -141,7 +145,7 @@ class Postgres:
 
     def begin_read(self, connection: Connection) -> None:
         isolation = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;"
-        connection.exec_driver_sql(f"{isolation} {self._SETTINGS}")
+        connection.exec_driver_sql(f"{isolation} {self._SETTINGS} {self._PLAN_ANEW}")
 
     @classmethod
     def fault_of(cls, error: exc.DBAPIError) -> Fault:
