@@ -9,6 +9,7 @@ import re
 import time
 
 from broker_sched import BrokerSchedError
+from broker_sched.protocol.message import is_anchor
 from tests.faults.history import Purge
 from tests.support.lab import bare_channel, until
 
@@ -74,4 +75,5 @@ def _inspect(channel, queue):
 def _take_ids(channel, queue):
     count = _inspect(channel, queue).message_count
     messages = [channel.basic_get(queue, auto_ack=True) for _ in range(count)]
-    return {properties.message_id or json.loads(body)["id"] for _, properties, body in messages}
+    jobs = [(props, body) for _, props, body in messages if not is_anchor(props.type, body)]
+    return {props.message_id or json.loads(body)["id"] for props, body in jobs}

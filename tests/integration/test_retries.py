@@ -18,7 +18,11 @@ def test_thirty_retries_do_not_grow_the_headers(lab):
     lab.channel.queue_bind(tap, lab.names.route, "default")
     job = lab.client.submit("fail", args=["a", 30], max_retries=30)
     assert job.result(60) == len(lab.started()) == len(job.status().attempts) == 31
-    sizes = [len(b"".join(lab.receive(tap)[0].encode())) for _ in range(31)]
+    sizes = []
+    while len(sizes) < 31:
+        properties, body = lab.receive(tap)
+        if body:  # A worker of a quorum queue also publishes an empty anchor.
+            sizes.append(len(b"".join(properties.encode())))
     assert len(set(sizes[1:])) == 1
 
 
