@@ -35,6 +35,11 @@ SIZE = (
 ).label("size")
 """The bytes of a job's large columns. Neither database reads the values for it."""
 
+HAS_ENDED = sa.and_(
+    jobs.c.phase >= PHASE_DEAD_LETTER, state_in(unindexed(jobs.c.state), sorted(FINAL_STATES))
+)
+"""A job is over for good. Neither a retry nor a provisional cancel counts."""
+
 _brief = sa.select(*_BRIEF).where(in_chunk(jobs.c.id))
 _sizes = sa.select(jobs.c.id, SIZE).where(in_chunk(jobs.c.id))
 _locked = _brief.order_by(jobs.c.id).with_for_update()
@@ -171,8 +176,7 @@ def begin_next_attempt_if_retrying(connection: Connection, ids: Collection[str])
 
 # Closing and reading in one statement makes each end count once.
 _close = (
-    _update.where(jobs.c.is_open, jobs.c.phase >= PHASE_DEAD_LETTER)
-    .where(state_in(unindexed(jobs.c.state), sorted(FINAL_STATES)))
+    _update.where(jobs.c.is_open, HAS_ENDED)
     .values(is_open=False, due_at=None)
     .returning(*columns(jobs, "id", "state", "generation", "reason", "key"))
     .returning(*columns(jobs, "run_id", "step", "item", "schedule", "tick"))

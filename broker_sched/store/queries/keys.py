@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from broker_sched.model.rank import PHASE_DEAD_LETTER
-from broker_sched.model.states import FINAL_STATES
+from broker_sched.store.queries.jobs import HAS_ENDED
 from broker_sched.store.schema import aliases, askers, jobs
 from broker_sched.store.sql import (
     BulkInsert,
@@ -15,8 +14,6 @@ from broker_sched.store.sql import (
     in_chunk,
     run_in_chunks,
     skip_existing,
-    state_in,
-    unindexed,
 )
 
 _holders = (
@@ -29,9 +26,7 @@ _add_aliases = BulkInsert(aliases, on_conflict=skip_existing)
 _add_addresses = BulkInsert(askers, on_conflict=skip_existing)
 _with_addresses = sa.select(askers.c.job_id).distinct().where(in_chunk(askers.c.job_id))
 _outcome = sa.select(*columns(jobs, "id", "state", "reason", "error", "result")).where(
-    jobs.c.id == sa.bindparam("job"),
-    jobs.c.phase >= PHASE_DEAD_LETTER,
-    state_in(unindexed(jobs.c.state), sorted(FINAL_STATES)),
+    jobs.c.id == sa.bindparam("job"), HAS_ENDED
 )
 
 

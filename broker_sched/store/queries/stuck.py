@@ -16,6 +16,7 @@ from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.transitions import IN_THE_BROKER
 from broker_sched.protocol.notices import QUEUE, Notice
 from broker_sched.store.queries import continuations, notices, workers
+from broker_sched.store.queries.jobs import HAS_ENDED
 from broker_sched.store.queries.schedules import TickState
 from broker_sched.store.schema import jobs, lines, runs, schedules, set_aside, slots, ticks
 from broker_sched.store.sql import (
@@ -25,7 +26,6 @@ from broker_sched.store.sql import (
     in_chunk,
     run_in_chunks,
     state_in,
-    unindexed,
 )
 
 Among = Collection[str] | None
@@ -43,9 +43,6 @@ def _has_no_work_left(kind: str, name: sa.ColumnElement[str]) -> Condition:
     return ~continuations.exists_for(sa.literal(f"{kind} ") + name)
 
 
-_has_ended = state_in(unindexed(jobs.c.state), sorted(FINAL_STATES)) & (
-    jobs.c.phase >= PHASE_DEAD_LETTER
-)
 _attempt_goes_on = sa.exists().where(
     jobs.c.id == slots.c.job_id,
     jobs.c.generation == slots.c.generation,
@@ -118,7 +115,7 @@ def idle_runs(connection: Connection, among: Among = None) -> list[str]:
 def unclosed_jobs(connection: Connection, run_id: str) -> list[str]:
     """The ids of a run's jobs that have ended without the run having learnt of it."""
     of_run = (jobs.c.run_id == run_id) & state_in(jobs.c.state, sorted(FINAL_STATES))
-    return _first(connection, jobs.c.id, None, of_run, jobs.c.is_open.is_(True), _has_ended)
+    return _first(connection, jobs.c.id, None, of_run, jobs.c.is_open.is_(True), HAS_ENDED)
 
 
 def ended_ticks(connection: Connection, among: Among = None) -> list[tuple[str, float]]:
@@ -129,7 +126,7 @@ def ended_ticks(connection: Connection, among: Among = None) -> list[tuple[str, 
     rows = connection.execute(query if among is None else query.where(ticks.c.schedule.in_(among)))
     started = {tick_id(name, at): (name, at) for name, at in rows}
     is_unfinished: dict[Any, Condition] = {
-        jobs: ~_has_ended,
+        jobs: ~HAS_ENDED,
         runs: runs.c.finished_at.is_(None),
     }
     for table, condition in is_unfinished.items():
