@@ -3,9 +3,10 @@
 import contextlib
 import sqlite3
 import time
-from datetime import datetime
 
 from broker_sched.local.scratch import remove_namespace
+from tests.faults.load import last_tick
+from tests.faults.store import copy_sqlite
 from tests.support.lab import QUEUES, until
 
 PROOF_SECONDS = 120
@@ -58,14 +59,6 @@ def test_a_wiped_broker_gets_its_jobs_and_pauses_back(lab):
     assert [client.job(job.id).result(30) for job in jobs] == sorted(lab.started()) == [0, 1, 2]
 
 
-def copy_database(source, target):
-    with (
-        contextlib.closing(sqlite3.connect(source)) as original,
-        contextlib.closing(sqlite3.connect(target)) as copy,
-    ):
-        original.backup(copy)
-
-
 def test_a_restored_store_lets_go_of_jobs_that_have_ended_since(lab):
     server = lab.server()
     lab.worker()
@@ -73,11 +66,11 @@ def test_a_restored_store_lets_go_of_jobs_that_have_ended_since(lab):
     until(lambda: lab.client.job(f"{run.id}/a").status().state == "running")
     with contextlib.closing(sqlite3.connect(lab.database)) as database:  # Or it is sent again.
         until(lambda: not database.execute("SELECT 1 FROM outbox").fetchall())
-    copy_database(lab.database, lab.folder / "backup.db")
+    copy_sqlite(lab.database, lab.folder / "backup.db")
     lab.open_gate("open")
     run.result(30)
     server.stop()
-    copy_database(lab.folder / "backup.db", lab.database)
+    copy_sqlite(lab.folder / "backup.db", lab.database)
 
     lab.server()
     assert lab.client.submit("exclusive", args=["next"]).result(PROOF_SECONDS) == "next"
@@ -91,12 +84,12 @@ def test_a_restored_store_learns_of_later_pauses_and_resumes(lab):
     server = lab.server()
     worker = lab.worker("--queue", "default, other", log_level="info")
     lab.client.request("queues.pause", {"name": "other"})
-    copy_database(lab.database, lab.folder / "backup.db")
+    copy_sqlite(lab.database, lab.folder / "backup.db")
     lab.client.request("queues.resume", {"name": "other"})
     lab.client.request("queues.pause", {"name": "default"})
     worker.says("paused queues: default")
     server.stop()
-    copy_database(lab.folder / "backup.db", lab.database)
+    copy_sqlite(lab.folder / "backup.db", lab.database)
 
     lab.server()
     until(lambda: repairs(lab) == {"forgotten_pause": 2}, PROOF_SECONDS)
@@ -133,16 +126,12 @@ def test_a_schedule_that_a_clock_left_in_the_future_resumes(lab):
 
 
 def test_a_schedule_keeps_time_on_a_server_that_started_with_its_clock_ahead(lab):
-    def last_tick():
-        tick = lab.client.request("schedules.get", {"name": "s"})["last_tick"]
-        return datetime.fromisoformat(tick).timestamp() if tick else 0
-
     lab.variables["CLOCK_AHEAD"] = "3600"
     server = lab.start("server", "shifted_clock:app").says("server is ready")
     lab.client.request("schedules.put", {"name": "s", "every": 1, "job": {"task": "tick"}})
-    assert until(last_tick) > time.time() + 3000
+    assert until(lambda: last_tick(lab, "s")) > time.time() + 3000
     (lab.folder / f"clock-{server.popen.pid}").write_text("")
-    until(lambda: last_tick() <= time.time())
+    until(lambda: last_tick(lab, "s") <= time.time())
 
 
 def test_a_large_run_goes_on_after_its_server_is_killed(on_both):

@@ -21,8 +21,8 @@ PARENTS = {
 _BATCHES_A_SECOND = 10
 
 
-def last_tick(lab):
-    latest = lab.client.request("schedules.get", {"name": "tick"})["last_tick"]
+def last_tick(lab, schedule="tick"):
+    latest = lab.client.request("schedules.get", {"name": schedule})["last_tick"]
     return datetime.fromisoformat(latest).timestamp() if latest else 0
 
 

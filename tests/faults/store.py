@@ -42,13 +42,13 @@ class Store:
 
     def back_up(self, backup):
         if self._file:
-            _copy_sqlite(self._file, backup)
+            copy_sqlite(self._file, backup)
         else:
             subprocess.run(["pg_dump", "-Fc", "-f", backup, self._url], check=True)
 
     def restore(self, backup):
         if self._file:
-            _copy_sqlite(backup, self._file)
+            copy_sqlite(backup, self._file)
         else:
             subprocess.run(["pg_restore", "--clean", "-1", "-d", self._url, backup], check=True)
 
@@ -57,7 +57,7 @@ class Store:
             return connection.execute(sa.text(query)).all()
 
 
-def _copy_sqlite(source, target):
+def copy_sqlite(source, target):
     with (
         contextlib.closing(sqlite3.connect(source)) as original,
         contextlib.closing(sqlite3.connect(target)) as copy,

@@ -70,7 +70,8 @@ def test_a_message_that_is_set_aside_is_listed_and_tried_again_or_discarded(lab,
     assert cli("aside", "retry", refused["id"]).exit_code == 1
 
     execute(lab, "DROP TRIGGER picky")
-    assert cli("aside", "retry", "--all").stdout.startswith("Tried again: 1. ")
+    report = "Tried again: 1. What fails again goes back to `aside list`.\n"
+    assert cli("aside", "retry", "--all").stdout == report
     assert "add --yes" in cli("aside", "discard", "--all").output
     lab.worker()
     assert job.result(30) == 1

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from broker_sched import JobFailed, Retry, RetryLater, current_job
+from broker_sched.protocol.message import is_anchor
 from tests.support.lab import until
 
 
@@ -21,7 +22,7 @@ def test_thirty_retries_do_not_grow_the_headers(lab):
     sizes = []
     while len(sizes) < 31:
         properties, body = lab.receive(tap)
-        if body:  # A worker of a quorum queue also publishes an empty anchor.
+        if not is_anchor(properties.type, body):
             sizes.append(len(b"".join(properties.encode())))
     assert len(set(sizes[1:])) == 1
 
