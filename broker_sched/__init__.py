@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from broker_sched.model.batch import Batch
 from broker_sched.model.errors import (
     BrokerBlocked,
     BrokerSchedError,
@@ -14,22 +15,27 @@ from broker_sched.model.errors import (
     JobFailed,
     JobNotFound,
     JobSkipped,
+    LossyValueWarning,
     RequestFailed,
     ResultTimeout,
     RunFailed,
     ServerUnavailable,
     SubmitUnconfirmed,
 )
+from broker_sched.model.journal import Cancelled, SignalTimeout, StepFailed
 from broker_sched.model.priority import Priority
-from broker_sched.model.retry import GiveUp, Retry, RetryLater
+from broker_sched.model.retry import GiveUp, Retry, RetryLater, Skip, SoftTimeout
 from broker_sched.model.states import State
 
 if TYPE_CHECKING:
     from broker_sched.app import App
+    from broker_sched.blueprint import Blueprint
     from broker_sched.client.aio import AsyncClient
     from broker_sched.client.handles import AsyncJobHandle, JobHandle
     from broker_sched.client.runs import AsyncRunHandle, RunHandle
     from broker_sched.client.sync import Client
+    from broker_sched.durable.steps import AsyncSteps, Steps
+    from broker_sched.logs import JobLogFilter
     from broker_sched.model.job import Job
     from broker_sched.model.limits import Limit
     from broker_sched.model.status import JobStatus, RunStatus
@@ -43,9 +49,13 @@ __all__ = [
     "AsyncClient",
     "AsyncJobHandle",
     "AsyncRunHandle",
+    "AsyncSteps",
+    "Batch",
+    "Blueprint",
     "BrokerBlocked",
     "BrokerSchedError",
     "BrokerUnavailable",
+    "Cancelled",
     "Client",
     "ConfigError",
     "CurrentJob",
@@ -56,10 +66,12 @@ __all__ = [
     "JobExpired",
     "JobFailed",
     "JobHandle",
+    "JobLogFilter",
     "JobNotFound",
     "JobSkipped",
     "JobStatus",
     "Limit",
+    "LossyValueWarning",
     "Priority",
     "RequestFailed",
     "ResultTimeout",
@@ -69,9 +81,14 @@ __all__ = [
     "RunHandle",
     "RunStatus",
     "ServerUnavailable",
+    "SignalTimeout",
+    "Skip",
+    "SoftTimeout",
     "State",
     "Stats",
     "Step",
+    "StepFailed",
+    "Steps",
     "SubmitUnconfirmed",
     "Task",
     "Workflow",
@@ -84,16 +101,20 @@ _HOMES = {
     "AsyncClient": "client.aio",
     "AsyncJobHandle": "client.handles",
     "AsyncRunHandle": "client.runs",
+    "AsyncSteps": "durable.steps",
+    "Blueprint": "blueprint",
     "Client": "client.sync",
     "CurrentJob": "tasks.context",
     "Job": "model.job",
     "JobHandle": "client.handles",
+    "JobLogFilter": "logs",
     "JobStatus": "model.status",
     "Limit": "model.limits",
     "RunHandle": "client.runs",
     "RunStatus": "model.status",
     "Stats": "protocol.fleet",
     "Step": "workflow",
+    "Steps": "durable.steps",
     "Task": "task",
     "Workflow": "workflow",
     "current_job": "tasks.context",

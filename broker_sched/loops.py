@@ -9,6 +9,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from broker_sched import threads
+from broker_sched.model.errors import ConfigError
+
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -20,13 +23,16 @@ class LoopThread:
     def __init__(
         self, name: str, new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
     ) -> None:
+        if threads.are_greenlets():
+            raise ConfigError(
+                "gevent has patched `threading`, and a worker or server needs real threads: "
+                "patch only in the program that submits, not in a module that the app imports"
+            )
         self.loop = new_loop()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = threading.Thread(
+            target=run_until_stopped, args=[self.loop], name=name, daemon=True
+        )
         self._thread.start()
-
-    @property
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         # The context is empty, or tasks that outlive this call would log as the caller's job.
@@ -49,20 +55,22 @@ class LoopThread:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(timeout=3)
 
-    def _run(self) -> None:
-        asyncio.set_event_loop(self.loop)
-        while True:
-            try:
-                self.loop.run_forever()
-                break
-            except (SystemExit, KeyboardInterrupt):
-                # asyncio lets these out of any task, and the loop's other tasks must go on.
-                log.warning("a background task tried to exit the process")
-        if left := asyncio.all_tasks(self.loop):
-            for task in left:
-                task.cancel()
-            self.loop.run_until_complete(asyncio.wait(left, timeout=2))
-        self.loop.close()
+
+def run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    """Runs a loop on this thread. When it is stopped, its tasks are cancelled and it is closed."""
+    asyncio.set_event_loop(loop)
+    while True:
+        try:
+            loop.run_forever()
+            break
+        except (SystemExit, KeyboardInterrupt):
+            # asyncio lets these out of any task, and the loop's other tasks must go on.
+            log.warning("a background task tried to exit the process")
+    if left := asyncio.all_tasks(loop):
+        for task in left:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(left, timeout=2))
+    loop.close()
 
 
 class BackgroundTasks:

@@ -1,11 +1,11 @@
 """Settings, from arguments, `BROKER_SCHED_*` variables and `.env`, in that order."""
 
 import difflib
+import functools
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 import dotenv
 import filelock
@@ -14,6 +14,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from broker_sched.model.errors import ConfigError, nearest
 from broker_sched.model.times import read_duration
+from broker_sched.model.urls import host_and_port, read_urls
 
 PREFIX = "BROKER_SCHED_"
 STATE_FOLDER = ".broker-sched"
@@ -55,6 +56,8 @@ class Settings(BaseSettings):
     url: SecretStr | None = None
     namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "sched"
     queue_type: Annotated[Literal["classic", "quorum"], _AnyCase] = "classic"
+    streams: Annotated[bool, _AnyCase] = True
+    max_unacked: Annotated[int, Field(ge=100)] | None = None
     database_url: SecretStr | None = None
     connect_timeout: Seconds = 30
     submit_timeout: Seconds = 10
@@ -78,14 +81,22 @@ class Settings(BaseSettings):
     @classmethod
     def _check_urls(cls, value: SecretStr | None) -> SecretStr | None:
         if value is not None:
-            for url in _split_urls(value.get_secret_value()):
-                _check_url(url)
+            read_urls(value.get_secret_value())
         return value
+
+    @property
+    def most_unacked(self) -> int:
+        """`max_unacked`, or with no such limit more than any connection holds."""
+        return self.max_unacked or 10**9
+
+    @functools.cached_property
+    def broker(self) -> tuple[str, int] | None:
+        return host_and_port(self.find_urls()[0]) if self.url is not None else None
 
     def find_urls(self) -> list[str]:
         """Returns the configured URLs, or else that of a private broker in or above this folder."""
         if self.url is not None:
-            return _split_urls(self.url.get_secret_value())
+            return read_urls(self.url.get_secret_value())
         for folder in (Path.cwd(), *Path.cwd().parents):
             if url := running_broker(folder / STATE_FOLDER):
                 return [url]
@@ -163,22 +174,3 @@ def running_broker(folder: Path) -> str | None:
         return url
     except OSError:
         return None
-
-
-def _split_urls(urls: str) -> list[str]:
-    return re.split(r"\s*,\s*(?=amqps?://)", urls.strip(), flags=re.IGNORECASE)
-
-
-def _check_url(url: str) -> None:
-    """Raises for a malformed URL, without quoting it: any part of it may be the password."""
-    try:
-        parts = urlsplit(url)
-        well_formed = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
-    except ValueError:
-        well_formed = False
-    if not well_formed:
-        raise ValueError(
-            "the host or port is malformed; percent-encode any of '/?#@[]' in the password"
-        )
-    if parts.scheme not in ("amqp", "amqps") or not parts.hostname:
-        raise ValueError("expected amqp://USER:PASSWORD@HOST:PORT/VHOST, or the same with amqps")

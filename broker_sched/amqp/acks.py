@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.framing import ack_frame
 
 T = TypeVar("T")
 
@@ -40,10 +41,11 @@ class Acks(Generic[T]):
         # `multiple` covers every earlier tag, so it stops short of the oldest unsettled one.
         oldest = next(iter(self.unsettled), settled[-1] + 1)
         covered = [tag for tag in settled if tag < oldest]
-        if covered:
-            self.channel.pika.basic_ack(covered[-1], multiple=True)
+        channel: Any = self.channel.pika
+        frames = [ack_frame(channel.channel_number, tag, multiple=True) for tag in covered[-1:]]
         for tag in settled[len(covered) :]:
-            self.channel.pika.basic_ack(tag)
+            frames.append(ack_frame(channel.channel_number, tag, multiple=False))
+        channel.connection.send_at_once(b"".join(frames))
 
     def reject(self, tag: int) -> None:
         del self.unsettled[tag]

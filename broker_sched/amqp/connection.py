@@ -10,9 +10,11 @@ import pika.channel
 from pika import exceptions
 from pika.adapters.asyncio_connection import AsyncioConnection
 
+from broker_sched import forks
 from broker_sched.amqp import errors, ladder, tls, topology
 from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.framing import FastPathConnection
+from broker_sched.amqp.quiet import silence_pika_on
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Names, Queue
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings
@@ -33,9 +35,10 @@ class Connection:
         self.blocked: str | None = None
         """The broker's reason for blocking publishers, while a memory or disk alarm lasts."""
         self._loop = asyncio.get_running_loop()
+        silence_pika_on(self._loop)
         self._opened: asyncio.Future[BaseException | None] = self._loop.create_future()
         self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
-        self._pika = FastPathConnection(
+        self.pika = FastPathConnection(
             _parameters(url, name),
             on_open_callback=lambda _: set_if_pending(self._opened, None),
             on_open_error_callback=self._on_closed,
@@ -53,35 +56,56 @@ class Connection:
             raise
         if error is not None:
             raise _open_error(url, error)
-        self._pika.add_on_connection_blocked_callback(self._on_alarm)
-        self._pika.add_on_connection_unblocked_callback(self._on_alarm)
+        if (sock := self.pika.socket) is not None:
+            forks.keep_back_socket(sock)
+        self.pika.add_on_connection_blocked_callback(self._on_alarm)
+        self.pika.add_on_connection_unblocked_callback(self._on_alarm)
         return self
 
     @property
     def version(self) -> tuple[int, ...]:
-        return errors.read_version((self._pika.server_properties or {}).get("version"))
+        return errors.read_version((self.pika.server_properties or {}).get("version"))
 
     async def channel(self) -> "Channel":
-        if not self._pika.is_open:
+        if not self.pika.is_open:
             raise ConnectionLost("the connection is closed")
-        return await Channel(self._pika).opened()
+        try:
+            return await Channel(self.pika).opened()
+        except exceptions.NoFreeChannels:
+            raise ConnectionLost("the broker's channel_max allows no further channel") from None
 
-    def whole_topology(self, settings: Settings, queues: Iterable[str]) -> list[Declaration]:
+    def needed_topology(self, settings: Settings, queues: Iterable[str]) -> list[Declaration]:
         names = Names(settings.namespace)
         core = topology.core(names, queues, settings.queue_type, self.version)
-        return core + topology.fleet(names, settings.queue_type) + ladder.levels(names)
+        fleet = topology.fleet(names, settings.queue_type, streams=settings.streams)
+        return core + fleet + ladder.levels(names)
 
     async def declare(
         self, settings: Settings, queues: Iterable[str], *, if_allowed: bool = False
     ) -> None:
-        """Declares the whole topology. `if_allowed` ignores a lack of permission to do so."""
+        """Declares all but the `HighLane`. `if_allowed` ignores a lack of permission to do so."""
         try:
-            await self.declare_all(self.whole_topology(settings, queues))
+            await self.declare_all(self.needed_topology(settings, queues))
         except ConnectionLost as lost:
             if not (if_allowed and lost.code == errors.ACCESS_REFUSED):
                 raise errors.declaration_refused(lost) from None
 
     async def declare_all(self, declarations: list[Declaration]) -> None:
+        await topology.declare(self._declare_on_one_channel, declarations)
+
+    async def may_count(self, queue: str) -> bool:
+        """Whether `ready_count` is allowed. On RabbitMQ 4.2.6 and 4.3.0 it needs `configure`."""
+        channel = await self.channel()
+        try:
+            await channel.call(channel.pika.queue_declare, queue, passive=True)
+        except ConnectionLost as lost:
+            if lost.code == errors.ACCESS_REFUSED:
+                return False
+            raise
+        channel.pika.close()
+        return True
+
+    async def _declare_on_one_channel(self, declarations: list[Declaration]) -> None:
         channel = await self.channel()
         for item in declarations:
             await channel.declare(item)
@@ -91,15 +115,15 @@ class Connection:
     async def close(self) -> None:
         """Closes the connection. It sends its buffer first, unless the broker has blocked it."""
         try:
-            if self._pika.is_open and not self.blocked:
-                self._pika.close()
+            if self.pika.is_open and not self.blocked:
+                self.pika.close()
                 await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)
         finally:
             self.abort()
         await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)
 
     def abort(self, why: str = "the connection was given up") -> None:
-        self._pika.abort(why)
+        self.pika.abort(why)
 
     def _on_alarm(self, _: object, frame: Any) -> None:
         self.blocked = getattr(frame.method, "reason", None)
@@ -114,6 +138,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._calls: set[asyncio.Future[Any]] = set()
         self._opened = self._new_call()
+        self.may_count = True
+        """If not, `ready_count` makes its round trips in another way, and returns zero."""
         self.closed: asyncio.Future[ConnectionLost] = self._loop.create_future()
         self.pika: pika.channel.Channel = connection.channel(
             on_open_callback=lambda _: set_if_pending(self._opened, None)
@@ -166,6 +192,10 @@ class Channel:
 
         A message that had left the queue for this channel has arrived when the call returns.
         """
+        if not self.may_count:
+            for _ in range(2):
+                await self.call(self.pika.basic_qos)  # Each `consume` sets its own prefetch.
+            return 0
         count = (await self.call(self.pika.queue_declare, queue, passive=True)).message_count
         # The answer overtakes deliveries that wait in the broker's channel; a second one cannot.
         await self.call(self.pika.queue_declare, queue, passive=True)
@@ -276,7 +306,7 @@ def _open_error(url: str, error: BaseException) -> Exception:
         if error.__cause__.reply_code == errors.ACCESS_REFUSED:
             return errors.login_refused(url)
         if "NOT_ALLOWED" in error.__cause__.reply_text:
-            return errors.vhost_refused(url)
+            return errors.connection_refused(url, error.__cause__.reply_text)
     if isinstance(error, exceptions.AuthenticationError):
         return errors.mechanism_refused(url)
     if isinstance(error, exceptions.IncompatibleProtocolError):

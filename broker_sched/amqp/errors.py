@@ -12,6 +12,11 @@ PRECONDITION_FAILED = 406
 
 ALARM = "the broker blocks publishers, because it is low on memory or disk"
 
+_FAILS_STRICT_CHECK = re.compile(
+    r"verify failed: .*(key identifier|key usage|not marked critical)", re.IGNORECASE
+)
+_OTHER_CONSUMER_TIMEOUT = re.compile(r"inequivalent arg 'x-consumer-timeout' for queue '([^']+)'")
+
 
 class ConnectionLost(Exception):
     """A connection or channel is gone. `code` is set if the broker closed just the channel."""
@@ -28,7 +33,16 @@ def address(url: str) -> str:
 
 
 def unreachable(url: str, cause: str) -> ConnectionLost:
+    if _FAILS_STRICT_CHECK.search(cause):
+        cause += "; to accept such a certificate, add x509_strict=false to BROKER_SCHED_URL"
     return ConnectionLost(f"cannot reach the broker at {address(url)}: {cause}")
+
+
+def connection_refused(url: str, reason: str) -> Exception:
+    """For NOT_ALLOWED, which may be a limit that another connection's end will free."""
+    if re.search(r"limit \(\d+\) is reached", reason):
+        return ConnectionLost(f"the broker at {address(url)} refused the connection: {reason}")
+    return vhost_refused(url)
 
 
 def login_refused(url: str) -> ConfigError:
@@ -55,6 +69,13 @@ def vhost_refused(url: str) -> ConfigError:
 
 
 def declaration_refused(lost: ConnectionLost) -> Exception:
+    if is_queue_limit(lost):
+        return ConfigError(
+            f"the broker takes no more queues ({lost}). Raise that limit: the manual's page on "
+            "hosted brokers says how many a namespace needs"
+        )
+    if lost.code == PRECONDITION_FAILED and "inequivalent" not in str(lost):
+        return ConfigError(f"the broker refused a queue or exchange: {lost}")
     if lost.code == PRECONDITION_FAILED:
         return ConfigError(
             f"a queue or exchange exists with other arguments ({lost}). Nothing was changed. "
@@ -62,6 +83,16 @@ def declaration_refused(lost: ConnectionLost) -> Exception:
             "delete the queues, or choose another BROKER_SCHED_NAMESPACE"
         )
     return permission_refused(lost) if lost.code == ACCESS_REFUSED else lost
+
+
+def is_queue_limit(lost: ConnectionLost) -> bool:
+    return lost.code == PRECONDITION_FAILED and "queue limit" in str(lost)
+
+
+def queue_with_other_timeout(lost: ConnectionLost) -> str | None:
+    """The queue that exists, and differs from its declaration in `x-consumer-timeout`."""
+    match = _OTHER_CONSUMER_TIMEOUT.search(str(lost))
+    return match[1] if match else None
 
 
 def permission_refused(lost: ConnectionLost) -> ConfigError:

@@ -12,6 +12,8 @@ redelivered flag, the exchange and the routing key.
 
 import contextlib
 import functools
+import select
+import socket
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -26,9 +28,13 @@ from broker_sched.protocol.message import Message
 _FRAME_START = struct.Struct(">BHI")  # Any frame: type, channel, size.
 _CONTENT_HEADER = struct.Struct(">BHIHHQ")  # A frame start, then class, weight and body size.
 _DELIVERY_TAG = struct.Struct(">Q?")  # The tag, then the redelivered flag.
+_ACK = struct.Struct(">BHIIQ?B")  # A frame start, the method id, the tag, `multiple` and the end.
 _DELIVER_METHOD = struct.pack(">I", spec.Basic.Deliver.INDEX)
 _FRAME_END = bytes([spec.FRAME_END])
 _MOST_ROUTES = 64
+
+ONE_WRITE = 8192
+"""So many bytes fit into the buffer of an idle socket."""
 
 
 class Deliver(msgspec.Struct, gc=False):
@@ -53,6 +59,17 @@ class FastPathConnection(AsyncioConnection):
         self._last_properties = b"", pika.BasicProperties()
         super().__init__(*args, **kwargs)
 
+    @property
+    def socket(self) -> Any:
+        """None once the connection is closed."""
+        return getattr(self._transport, "_sock", None)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the socket is given up, which the channels learn a moment later."""
+        transport: Any = self._transport
+        return transport is None or bool(transport._state != transport._STATE_ACTIVE)
+
     def send_at_once(self, data: bytes) -> None:
         """Writes straight to the socket, and leaves to pika only what does not fit.
 
@@ -64,6 +81,50 @@ class FastPathConnection(AsyncioConnection):
                 data = data[transport._sock.send(data) :]
         if data:
             self._adapter_emit_data(data)
+
+    def stop_reading(self) -> bool:
+        """Leaves the socket to another thread, if it is plain TCP and between two frames."""
+        transport: Any = self._transport
+        if not self.is_open or self.is_ending or self.params.ssl_options:
+            return False
+        if self._unread or self._frame_buffer or transport.get_write_buffer_size():
+            return False
+        transport._nbio.remove_reader(transport._sock.fileno())
+        return True
+
+    def resume_reading(self) -> None:
+        """Also reads what has come meanwhile, so that a lost connection shows at once."""
+        transport: Any = self._transport
+        if not self.is_ending:
+            transport._nbio.set_reader(transport._sock.fileno(), transport._on_socket_readable)
+            transport._on_socket_readable()
+
+    def send_whole(self, data: bytes) -> bool:
+        """After `stop_reading`, sends frames in one write, unless the broker has spoken first.
+
+        The loop may still write a heartbeat, which cannot land inside another write.
+        """
+        sock = self.socket
+        if sock is None or len(data) > ONE_WRITE or _is_readable(sock, 0):
+            return False
+        with contextlib.suppress(OSError):
+            if sock.send(data) == len(data):
+                return True
+            sock.shutdown(socket.SHUT_RDWR)  # Nothing can follow half a frame.
+        return False
+
+    def take_ack(self, channel_number: int, tag: int, seconds: float) -> bool:
+        """After `stop_reading`, reads the next frame if it comes in time and is this ack."""
+        sock, ack = self.socket, ack_frame(channel_number, tag, multiple=False)
+        if sock is None or not _is_readable(sock, seconds):
+            return False
+        try:
+            if sock.recv(len(ack), socket.MSG_PEEK) != ack:
+                return False
+            self.bytes_received += len(sock.recv(len(ack)))
+        except OSError:
+            return False  # The loop will find the connection closed.
+        return True
 
     def _adapter_emit_data(self, data: bytes) -> None:
         try:
@@ -142,6 +203,20 @@ class FastPathConnection(AsyncioConnection):
         return end
 
 
+def _is_readable(sock: socket.socket, seconds: float) -> bool:
+    poll = select.poll()
+    try:
+        poll.register(sock, select.POLLIN)
+    except ValueError:  # It is closed, which the next call on it says.
+        return True
+    return bool(poll.poll(seconds * 1000))
+
+
+def ack_frame(channel_number: int, tag: int, *, multiple: bool) -> bytes:
+    payload = spec.Basic.Ack.INDEX, tag, multiple
+    return _ACK.pack(spec.FRAME_METHOD, channel_number, _ACK.size - 8, *payload, spec.FRAME_END)
+
+
 class FrameWriter:
     """Publishes on one channel, which must be open."""
 
@@ -154,6 +229,10 @@ class FrameWriter:
 
     def send(self, messages: Iterable[Message]) -> None:
         """Publishes all the messages in one write, or none if one cannot be encoded."""
+        if data := self.encode(messages):
+            self._connection.send_at_once(data)
+
+    def encode(self, messages: Iterable[Message]) -> bytes:
         channel_number = self._channel_number
         largest_part = self._connection.params.frame_max - 8
         pieces: list[bytes] = []
@@ -189,5 +268,4 @@ class FrameWriter:
                     part,
                     _FRAME_END,
                 )
-        if pieces:
-            self._connection.send_at_once(b"".join(pieces))
+        return b"".join(pieces)

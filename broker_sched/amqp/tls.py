@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from broker_sched.model.errors import ConfigError
 
-_OPTIONS = ("cacertfile", "certfile", "keyfile", "auth_mechanism")
+_OPTIONS = ("cacertfile", "certfile", "keyfile", "auth_mechanism", "x509_strict")
 
 
 class TlsOptions(NamedTuple):
@@ -39,16 +39,26 @@ def read_url(url: str) -> TlsOptions:
     )
 
 
-def _context(files: dict[str, str]) -> ssl.SSLContext:
+def _context(options: dict[str, str]) -> ssl.SSLContext:
     option = "cacertfile"
     try:
-        context = ssl.create_default_context(cafile=files.get("cacertfile"))
-        if "certfile" in files:
+        context = ssl.create_default_context(cafile=options.get("cacertfile"))
+        if "certfile" in options:
             option = "certfile or keyfile"
             # With no password, OpenSSL would ask the terminal for that of an encrypted key.
-            context.load_cert_chain(files["certfile"], files.get("keyfile"), password=lambda: "")
+            context.load_cert_chain(
+                options["certfile"], options.get("keyfile"), password=lambda: ""
+            )
     except OSError as error:
         raise ConfigError(
             f"BROKER_SCHED_URL: its {option} cannot be read as unencrypted PEM ({error.strerror})"
         ) from None
+    # Strict is Python's default from 3.13 on, and many a private CA is not up to it.
+    match options.get("x509_strict", "").lower():
+        case "true":
+            context.verify_flags |= ssl.VERIFY_X509_STRICT
+        case "false":
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        case given if given:
+            raise ConfigError("BROKER_SCHED_URL: x509_strict must be true or false")
     return context

@@ -1,9 +1,10 @@
 """The exchanges, queues and bindings of a namespace, as data for pika or aio-pika to declare."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from broker_sched.amqp.errors import ConnectionLost, queue_with_other_timeout
 from broker_sched.model.priority import Priority
 from broker_sched.protocol.fleet import HEARTBEAT_SECONDS
 from broker_sched.protocol.notices import KEPT_SECONDS
@@ -54,6 +55,7 @@ class Names:
         self.control = f"{namespace}.control"
         self.admit = f"{namespace}.admit"
         self.notices = f"{namespace}.notices"
+        self.notices_sink = f"{namespace}.notices.sink"
         self.peers = f"{namespace}.peers"
         self.workers = f"{namespace}.workers"
         self.tracker = f"{namespace}.tracker"
@@ -63,6 +65,9 @@ class Names:
 
     def queue(self, name: str) -> str:
         return f"{self.namespace}.queue.{name}"
+
+    def inbox(self, token: str) -> str:
+        return f"{self.namespace}.inbox.{token}"
 
     def retry(self, level: int) -> str:
         return f"{self.namespace}.retry.{level}"
@@ -124,17 +129,20 @@ def core(
     ]
 
 
-def fleet(names: Names, queue_type: str) -> list[Declaration]:
+def fleet(names: Names, queue_type: str, *, streams: bool = True) -> list[Declaration]:
     """Returns what only workers and servers need, apart from the retry ladder."""
     stream = {
         "x-queue-type": "stream",
         "x-max-age": f"{KEPT_SECONDS}s",
         "x-stream-max-segment-size-bytes": 500_000,  # Age drops only whole segments.
     }
+    notices = Queue(names.notices, stream)
+    if not streams:  # Each worker binds a queue. While there is none, a notice must go somewhere.
+        notices = Queue(names.notices_sink, _base_arguments(queue_type) | {"x-message-ttl": 1000})
     return [
-        Queue(names.notices, stream),
+        notices,
         Exchange(names.notices, "fanout"),
-        Binding(names.notices, names.notices),
+        Binding(names.notices, notices.name),
         Exchange(names.peers, "fanout"),
         # Heartbeats have their own queue: behind the tracker's backlog, workers would look lost.
         Queue(
@@ -143,3 +151,21 @@ def fleet(names: Names, queue_type: str) -> list[Declaration]:
         Exchange(names.workers, "fanout"),
         Binding(names.workers, names.workers),
     ]
+
+
+async def declare(
+    declare_all: Callable[[list[Declaration]], Awaitable[None]], declarations: list[Declaration]
+) -> None:
+    """Calls `declare_all`, and takes a queue as it is if only its consumer timeout differs.
+
+    That is so after an upgrade to RabbitMQ 4.3, or after an import of definitions without it.
+    """
+    while True:
+        try:
+            return await declare_all(declarations)
+        except ConnectionLost as lost:
+            name = queue_with_other_timeout(lost)
+            rest = [d for d in declarations if not (isinstance(d, Queue) and d.name == name)]
+            if len(rest) == len(declarations):
+                raise
+            declarations = rest

@@ -8,6 +8,8 @@ import click
 
 from broker_sched.cli import options
 
+_REPLAYS = ("jobs.retry_many", "dead.replay")
+
 
 class Change(NamedTuple):
     """An operation on many jobs, with the words for its question and its report."""
@@ -20,6 +22,8 @@ class Change(NamedTuple):
     """The kind of job that the operation changes, for the error about ids that did not match."""
     params: Mapping[str, Any] = {}
     hint_if_none: str = ""
+    can_select: bool = True
+    """Whether the operation takes a `selection`."""
 
 
 arguments: Callable[[Any], Any] = options.combine(
@@ -52,9 +56,14 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
     ids = set(filters["ids"])
     params |= {"all": everything, **change.params}
     # Counting first also shows, without a long wait, whether a server is there.
-    count = client.request(change.op, params | {"dry_run": True})["count"]
-    if count and not (yes or ids):
+    asks = not (yes or ids)
+    question = {"dry_run": True} | ({"select": True} if asks and change.can_select else {})
+    answer = client.request(change.op, params | question)
+    count = matching = answer["count"]
+    if count and asks:
         confirm(f"{change.verb} {counted(count)}")
+    if "selection" in answer:  # More jobs may have come to match while the question was open.
+        params["selection"] = answer["selection"]
     if count:
         count = client.request(change.op, params, timeout=options.BULK_TIMEOUT)["count"]
     if as_json:
@@ -63,6 +72,10 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
         click.echo(f"{change.past_tense} {counted(count)}.")
         if change.hint_if_none and not count:
             click.echo(change.hint_if_none, err=True)
+    if change.op in _REPLAYS and count < matching:
+        if matching == len(ids) == 1:  # Asked for one job, a server says why it refuses.
+            client.request("jobs.retry", {"id": min(ids)})
+        click.echo(f"Left out {counted(matching - count)}: `jobs retry ID` says why.", err=True)
     if count < len(ids):
         unmatched = len(ids) - count
         raise click.ClickException(

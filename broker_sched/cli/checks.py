@@ -3,18 +3,26 @@
 import asyncio
 import time
 from collections.abc import Collection, Iterator
-from typing import Literal, NamedTuple
 
 import msgspec
 
-from broker_sched.amqp import errors
+from broker_sched.amqp import errors, ladder
 from broker_sched.amqp.connection import Connection
 from broker_sched.amqp.errors import ConnectionLost
-from broker_sched.amqp.topology import Binding, Declaration, Queue
+from broker_sched.amqp.topology import Binding, Declaration, Names, Queue
+from broker_sched.cli import hosting_checks
+from broker_sched.cli.findings import Finding
 from broker_sched.client.sync import Client
 from broker_sched.model.errors import BrokerSchedError, ConfigError
 from broker_sched.model.job import DEFAULT_QUEUE
-from broker_sched.protocol.fleet import QueueStatus, ServerStatus, WorkerStatus
+from broker_sched.protocol.fleet import (
+    BLOCKED,
+    BLOCKED_FIX,
+    EARLY_RETRY_FIX,
+    QueueStatus,
+    ServerStatus,
+    WorkerStatus,
+)
 from broker_sched.protocol.requests import Queues, Workers
 from broker_sched.settings import PREFIX, Settings
 
@@ -23,20 +31,18 @@ MOST_LAG = 5
 MOST_SKEW = 1
 
 
-class Finding(NamedTuple):
-    check: str
-    verdict: Literal["ok", "warning", "problem"]
-    detail: str
-    fix: str | None = None
-
-
 _TOPOLOGY_OK = Finding("topology", "ok", "all exchanges and queues are there")
 
 
-def run_all(client: Client) -> Iterator[Finding]:
+def run_all(client: Client, management_url: str | None = None) -> Iterator[Finding]:
     """Runs the checks in order, and stops where the next ones would only repeat a problem."""
     found = asyncio.run(_check_brokers(client._settings))
     yield from found
+    if management_url:
+        settings = client._settings
+        yield from hosting_checks.read_policies(
+            management_url, settings.urls()[0], settings.namespace
+        )
     if _TOPOLOGY_OK not in found:
         return
     fix = "start `broker-sched server`, or read its log. Until then timed jobs and runs wait"
@@ -77,6 +83,10 @@ async def _check_brokers(settings: Settings) -> list[Finding]:
             if not of_namespace:
                 of_namespace = await asyncio.wait_for(_check_topology(connection, settings), 20)
                 of_namespace.append(judge_priority(settings.queue_type, connection.version))
+                if _TOPOLOGY_OK in of_namespace:
+                    of_namespace += await asyncio.wait_for(
+                        hosting_checks.try_out(url, settings), 30
+                    )
         except (ConnectionLost, TimeoutError) as error:
             cause = str(error) or "the broker does not answer"
             found.append(Finding("topology", "problem", cause, "read RabbitMQ's log"))
@@ -90,7 +100,7 @@ async def _check_topology(connection: Connection, settings: Settings) -> list[Fi
 
     Declaring what exists changes nothing, but it fails on other arguments or missing permissions.
     """
-    items = connection.whole_topology(settings, [DEFAULT_QUEUE])
+    items = connection.needed_topology(settings, [DEFAULT_QUEUE])
     try:
         await _check_existence(connection, items)
         await connection.declare_all(items)
@@ -100,13 +110,28 @@ async def _check_topology(connection: Connection, settings: Settings) -> list[Fi
             return [Finding("permissions", "problem", str(lost), fix)]
         if lost.code == errors.NOT_FOUND:
             fix = f"run `broker-sched setup APP`, or check {PREFIX}NAMESPACE"
+            fix += ". If it was there before, look for a policy with `expires`"
             return [Finding("topology", "problem", str(lost), fix)]
         if lost.code == errors.PRECONDITION_FAILED:
             fix = f"check {PREFIX}QUEUE_TYPE; or drain and delete that queue or exchange"
             return [Finding("topology", "problem", str(lost), fix)]
         raise
+    found = []
+    try:
+        if ladder.needs_high_lane(connection.version):
+            await _check_existence(connection, ladder.high_lane(Names(settings.namespace)))
+    except ConnectionLost as lost:
+        detail = f"retries of high priority may delay others: {lost}"
+        found.append(
+            Finding(
+                "retries",
+                "warning",
+                detail,
+                "run `broker-sched setup APP`, with room for 20 more queues",
+            )
+        )
     allowed = f"this user may declare and bind all of namespace {settings.namespace}"
-    return [Finding("permissions", "ok", allowed), _TOPOLOGY_OK]
+    return [Finding("permissions", "ok", allowed), _TOPOLOGY_OK, *found]
 
 
 async def _check_existence(connection: Connection, items: list[Declaration]) -> None:
@@ -169,6 +194,11 @@ def judge_fleet(
         yield Finding("workers", "ok", f"{live} live")
     else:
         yield Finding("workers", "warning", "none is live", "start `broker-sched worker APP`")
+    if blocked := [worker.name for worker in workers if worker.is_blocked]:
+        yield Finding("workers", "warning", f"{', '.join(blocked[:10])} {BLOCKED}", BLOCKED_FIX)
+    if early := sum(worker.early_retries for worker in workers):
+        detail = f"{early:,} came back to the workers before their time, and had to wait again"
+        yield Finding("retries", "warning", detail, EARLY_RETRY_FIX)
     judged = [queue for queue in queues if queue.paused or queue.name not in refusing]
     found = [finding for queue in judged if (finding := _judge_queue(queue))]
     yield from found

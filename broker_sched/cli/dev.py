@@ -22,15 +22,25 @@ log = logging.getLogger("broker_sched.dev")
 def run(app: BaseApp, worker: WorkerOptions) -> None:
     interrupt_on_any_stop_signal()
     with contextlib.ExitStack() as stack:
+        broker = None
         if app._settings.url is None:
             log.info("starting a private RabbitMQ")
-            stack.enter_context(LocalBroker(state_folder()))
+            broker = stack.enter_context(LocalBroker(state_folder()))
             log.info("the broker is up, and its URL is in %s/%s", STATE_FOLDER, URL_FILE)
-        _work_and_reload(worker, stack.enter_context(server_in_thread(app)).check)
+        server = stack.enter_context(server_in_thread(app))
+
+        def check_others() -> None:
+            server.check()
+            if broker is not None and broker.has_died:
+                log.warning("the private RabbitMQ has died; starting it again")
+                broker.kill()
+                broker.start()
+
+        _work_and_reload(worker, check_others)
         log.info("stopping")
 
 
-def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -> None:
+def _work_and_reload(options: WorkerOptions, check_others: Callable[[], None]) -> None:
     signals = StopSignals()
     supervisor: Supervisor | None = None
     is_first_start = True
@@ -44,7 +54,7 @@ def _work_and_reload(options: WorkerOptions, check_server: Callable[[], None]) -
     try:
         # The first worker starts inside the loop, once the watch is on, so no edit is missed.
         for changed in edits:
-            check_server()
+            check_others()
             if signals.count:
                 return
             if is_first_start:

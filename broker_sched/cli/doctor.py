@@ -11,7 +11,12 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 @click.command()
 @options.as_json
-def doctor(as_json: bool) -> None:
+@click.option(
+    "--management-url",
+    metavar="URL",
+    help="RabbitMQ's management pages, from which it then reads the policies.",
+)
+def doctor(as_json: bool, management_url: str | None) -> None:
     """Check the broker, the server and the workers, and say how to fix what is wrong.
 
     Exits with 1 if it finds a problem, and with 0 if it finds only warnings.
@@ -19,7 +24,7 @@ def doctor(as_json: bool) -> None:
     from broker_sched.cli import checks, output
     from broker_sched.logs import printable
 
-    findings = list(checks.run_all(options.connect()))
+    findings = list(checks.run_all(options.connect(), management_url))
     if as_json:
         output.print_json([finding._asdict() for finding in findings])
     else:

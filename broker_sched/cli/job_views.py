@@ -13,6 +13,7 @@ _PLAIN_FIELDS = {
     "priority": "priority",
     "key": "key",
     "run": "run_id",
+    "parent": "parent_id",
     "schedule": "schedule",
     "trace": "trace_id",
 }
@@ -38,6 +39,8 @@ def show_jobs(jobs: list[Data]) -> None:
 def show_job(job: Data) -> None:
     submitted = job["job"] or {}
     fields = {label: job[name] for label, name in _PLAIN_FIELDS.items()}
+    fields["waiting for"] = job.get("waiting_for")
+    fields["cancel"] = "under way" if job.get("is_cancelling") else None
     fields["description"] = submitted.get("description")
     for name in ("args", "kwargs", "meta"):
         if name in submitted:
@@ -50,35 +53,87 @@ def show_job(job: Data) -> None:
     if job["state"] == "succeeded":
         fields["result"] = output.json_text(job["result"])
     fields["error"] = output.error_text(job)
+    if job.get("signals"):
+        fields["signals"] = "not taken: " + output.counts_text(job["signals"])
     output.fields(fields)
+    if job.get("steps"):
+        output.say("")
+        _show_steps(job["steps"])
     for attempt in job["attempts"]:
         _show_attempt(attempt)
 
 
+def _show_steps(steps: list[Data]) -> None:
+    rows = [
+        (output.short_time(step["started_at"]), step["kind"], step["name"], step["state"])
+        for step in steps
+    ]
+    output.table(("started", "kind", "name", "state"), rows, list(map(_step_note, steps)))
+
+
+def _step_note(step: Data) -> str | None:
+    parts = [f"{step['kind']} {step['child_id']}"] if step["child_id"] else []
+    if step["error"]:
+        parts.append(str(output.error_text(step)))
+    elif step["result"] is not None and step["state"] == "succeeded":
+        parts.append(output.json_text(step["result"], longest=200))
+    if step["due_at"] and not step["finished_at"]:
+        parts.append(f"until {output.exact_time(step['due_at'])}")
+    return ", ".join(parts) or None
+
+
 def _show_attempt(attempt: Data) -> None:
-    replay = f" of replay {attempt['generation'] - 1}" if attempt["generation"] > 1 else ""
     when = output.exact_time(attempt["started_at"] or attempt["picked_at"])
     output.say("")
-    output.say(
-        f"attempt {attempt['attempt']}{replay}: {attempt['state']}, {when}, on {attempt['worker']}"
-    )
+    output.say(f"{_name_of(attempt)}: {attempt['state']}, {when}, on {attempt['worker']}")
     if error := attempt["error"]:
         details = error.get("traceback") or str(output.error_text(attempt))
         for line in details.splitlines():
             output.say(f"  {line}")
 
 
+def _name_of(attempt: Data) -> str:
+    replay = f" of replay {attempt['generation'] - 1}" if attempt["generation"] > 1 else ""
+    return f"attempt {attempt['attempt']}{replay}"
+
+
+def show_logs(logs: list[Data]) -> None:
+    for log in logs:
+        how = "interrupted, " if log["was_interrupted"] else ""
+        when = output.exact_time(log["started_at"])
+        output.say(f"{_name_of(log)}: {how}{when}, on {log['worker']}")
+        for line in log["lines"]:
+            if line["omitted_before"]:
+                output.say(f"  … lines not kept: {line['omitted_before']:,}")
+            first, *rest = line["message"].split("\n")
+            when = output.exact_time(line["at"])
+            output.say(f"  {when} {line['level']:<7} {line['logger']} {first}")
+            for text in rest:
+                output.say(f"      {text}")
+
+
 def _note(job: Data) -> str | None:
     if job["state"] == "scheduled" and job["run_at"]:
         return f"runs at {output.exact_time(job['run_at'])}"
+    if job.get("waiting_for"):
+        return f"waiting for {job['waiting_for']}"
     if job["error"] and job["state"] in ("failed", "retrying"):
         return f"{job['reason']}, attempt {job['attempt']}: {output.error_text(job)}"
     return None
 
 
 def _progress(progress: Data) -> str:
-    total = f" of {progress['total']:g}" if "total" in progress else ""
-    return f"{progress['done']:g}{total} {progress.get('message', '')}".rstrip()
+    total = f" of {progress['total']:,.15g}" if "total" in progress else ""
+    return f"{progress['done']:,.15g}{total} {progress.get('message', '')}".rstrip()
+
+
+def show_task_stats(stats: Data) -> None:
+    fields = {"window": f"the last {stats['window']:,} s"}
+    fields |= {name: f"{stats[name]:,}" for name in ("succeeded", "failed", "retried")}
+    for label, times in (("run time", stats["run_time"]), ("wait time", stats["wait_time"])):
+        if times:
+            fields[label] = ", ".join(f"{name} {seconds:g} s" for name, seconds in times.items())
+    output.fields({**fields, "schedules": ", ".join(stats["schedules"]) or None})
 
 
 def show_stats(stats: Data) -> None:

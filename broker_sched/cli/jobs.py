@@ -1,10 +1,13 @@
 """`broker-sched jobs`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from broker_sched.cli import bulk, options
+
+if TYPE_CHECKING:
+    from broker_sched.client.sync import Client
 
 _CANCEL = bulk.Change(
     "jobs.cancel_many",
@@ -19,6 +22,7 @@ _RESEND = bulk.Change(
     past_tense="Resent",
     noun="job",
     applies_to="job that an empty queue lacks",
+    can_select=False,
 )
 _RETRY = bulk.Change(
     "jobs.retry_many",
@@ -31,7 +35,7 @@ _RETRY = bulk.Change(
 
 @click.group()
 def jobs() -> None:
-    """List, inspect, cancel, retry and move jobs."""
+    """List, inspect, cancel, retry, move and signal jobs."""
 
 
 @jobs.command("list")
@@ -57,10 +61,13 @@ def list_(limit: int, as_json: bool, **filters: Any) -> None:
 @click.argument("job_id", metavar="ID")
 @options.as_json
 def show(job_id: str, as_json: bool) -> None:
-    """Show a job with its arguments, result and attempts."""
+    """Show a job with its arguments, result and attempts, and a durable function's steps."""
     from broker_sched.cli import job_views, output
 
-    job = options.connect().request("jobs.get", {"id": job_id})
+    client = options.connect()
+    job = client.request("jobs.get", {"id": job_id})
+    if job["has_journal"]:
+        job |= _timeline(client, job["id"])
     if as_json:
         output.print_json(job)
     else:
@@ -68,18 +75,69 @@ def show(job_id: str, as_json: bool) -> None:
 
 
 @jobs.command()
+@click.argument("job_id", metavar="ID")
+@options.as_json
+def logs(job_id: str, as_json: bool) -> None:
+    """Show what a job has logged, by attempt."""
+    from broker_sched.cli import job_views, output
+
+    found = options.connect().request("jobs.logs", {"id": job_id})["logs"]
+    if as_json or not found:
+        output.print_answer(found, as_json=as_json, text="It has logged nothing.")
+    else:
+        job_views.show_logs(found)
+
+
+def _timeline(client: "Client", job_id: str) -> dict[str, Any]:
+    page: dict[str, Any] = {"cursor": "0"}
+    steps = []
+    while page["cursor"] is not None:
+        page = client.request("jobs.steps", {"id": job_id, "limit": 1000, "cursor": page["cursor"]})
+        steps += page["steps"]
+    return {"steps": steps, "signals": page["signals"]}
+
+
+@jobs.command()
+@click.argument("words", nargs=-1, required=True, metavar="[ID] NAME [PAYLOAD]")
+@click.option("--task", help="With --key, instead of an ID.")
+@click.option("--key")
+@click.option("--signal-id", help="A second signal with this id does nothing.")
+@options.as_json
+def signal(words: tuple[str, ...], as_json: bool, **params: Any) -> None:
+    """Send a signal to a durable function.
+
+    The payload is JSON if it parses as JSON, and text otherwise.
+    """
+    from broker_sched.cli import output
+
+    names = ["name", "payload"] if params["task"] or params["key"] else ["id", "name", "payload"]
+    if not len(names) - 1 <= len(words) <= len(names):
+        raise click.UsageError("give an ID or --task and --key, then a NAME and perhaps a PAYLOAD")
+    params = options.without_unset(params) | dict(zip(names, words, strict=False))
+    if "payload" in params:
+        params["payload"] = options.parse_value(params["payload"])
+    answer = options.connect().request("jobs.signal", params)
+    what = "had that signal already" if answer["is_repeat"] else "has the signal"
+    output.print_answer(answer, as_json=as_json, text=f"Job {answer['id']} {what}.")
+
+
+@jobs.command()
 @click.option("--window", type=options.SECONDS, default="1d", help="How far back, up to a day.")
 @click.option("--queue", help="Rates and times of this queue only.")
 @options.as_json
-def stats(window: float, queue: str | None, as_json: bool) -> None:
+@click.option("--task", help="Counts and percentiles of this task, for up to a week.")
+def stats(window: float, queue: str | None, as_json: bool, task: str | None) -> None:
     """Show totals, the success rate and average times."""
     from broker_sched.cli import job_views, output
 
-    found = options.connect().request("server.stats", {"window": round(window), "queue": queue})
+    if task and queue:
+        raise click.UsageError("give --task or --queue, not both")
+    op, which = ("tasks.stats", {"name": task}) if task else ("server.stats", {"queue": queue})
+    found = options.connect().request(op, {"window": round(window), **which})
     if as_json:
         output.print_json(found)
     else:
-        job_views.show_stats(found)
+        (job_views.show_task_stats if task else job_views.show_stats)(found)
 
 
 @jobs.command()

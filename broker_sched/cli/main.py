@@ -7,10 +7,13 @@ import click
 
 from broker_sched.cli import (
     aside,
+    audit,
     dead,
     doctor,
     jobs,
+    limits,
     local,
+    outbox,
     plugins,
     programs,
     queues,
@@ -57,6 +60,9 @@ class _Commands(click.Group):
         queues.queues,
         workers.workers,
         aside.aside,
+        audit.audit,
+        limits.limits,
+        outbox.outbox,
         plugins.plugins,
         doctor.doctor,
     ],

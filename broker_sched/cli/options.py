@@ -1,5 +1,7 @@
 """Options that several commands share, and the reading of what people type for them."""
 
+import os
+import socket
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +26,8 @@ def connect() -> "Client":
     from broker_sched.client.sync import Client
 
     client = Client()
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    client._builder.operator = ascii(f"{user}@{socket.gethostname()}")[1:-1]
     logs.configure("warning", client._settings.log_format)
     return click.get_current_context().with_resource(client)
 
@@ -118,6 +122,13 @@ state = click.option("--state", type=click.Choice([str(s) for s in State], case_
 kwargs = click.option(
     "-k", "--kwarg", "pairs", multiple=True, metavar="NAME=VALUE", help="A keyword argument."
 )
+meta = click.option(
+    "--meta",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=lambda _, __, pairs: dict(map(parse_pair, pairs)) or None,
+    help="An entry of the job's meta.",
+)
 when = combine(
     click.option("--run-at", help="A time with an offset, like 2027-01-31T09:00Z."),
     click.option("--delay", type=SECONDS, help="Seconds from now, or like 30m."),
@@ -130,6 +141,17 @@ concurrency = click.option(
     default=8,
     help="Jobs that each process runs at once.",
 )
+
+
+def _meta_filter(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> Any:
+    from broker_sched.model.labels import read_entries
+
+    try:
+        return read_entries(texts) or None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 filters: Callable[[Any], Any] = combine(
     click.option("--task", help="Only jobs of this task."),
     click.option("--queue", help="Only jobs of this queue."),
@@ -140,8 +162,17 @@ filters: Callable[[Any], Any] = combine(
         help="Only this reason, such as timeout.",
     ),
     click.option("--key", help="Only jobs with this key."),
+    click.option(
+        "--meta",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_meta_filter,
+        help="Only jobs with this entry in their meta. Repeat it for several.",
+    ),
     click.option("--run", "run_id", help="Only jobs of this run."),
     click.option("--schedule", help="Only jobs that this schedule started."),
+    click.option("--worker", help="Only jobs whose latest attempt was on this worker."),
+    click.option("--fair-key", help="Only jobs with this fair key."),
     click.option("--error-type", help="Only this exception, such as ValueError."),
     click.option(
         "--since", callback=time_or_age, help="Submitted from then on: 15m, 2d, or a time."

@@ -10,6 +10,7 @@ import click
 
 from broker_sched.client.sync import Client
 from broker_sched.logs import STATE_COLOURS, printable
+from broker_sched.model.masking import mask
 
 _PAGE_SIZE = 1000
 _WIDEST_COLUMN = 40
@@ -112,7 +113,8 @@ def counts_text(by_state: dict[str, int] | None) -> str:
 
 
 def json_text(value: Any, longest: int = 2000) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    """A value for people to read, and so with its secrets masked."""
+    text = json.dumps(mask(value), ensure_ascii=False)
     return text if len(text) <= longest else f"{text[:longest]}… (--json has all of it)"
 
 
@@ -133,7 +135,7 @@ def print_cancel_outcome(answer: Data, as_json: bool) -> None:
     meaning = {
         "cancelled": "it will not run",
         "pending": "workers will drop it, unless one has just started it",
-        "already_started": "its worker is told to stop it",
+        "already_started": "it is told to stop, and a durable function may clean up first",
         "already_finished": "nothing was changed",
     }
     outcome = answer["outcome"]

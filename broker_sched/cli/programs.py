@@ -101,7 +101,9 @@ def setup(app: str | None, queues: list[str]) -> None:
     import asyncio
 
     from broker_sched.amqp.connection import ChannelSession, Connection
+    from broker_sched.amqp.high_lane import HighLane
     from broker_sched.amqp.reconnector import Reconnector
+    from broker_sched.amqp.topology import Names
 
     loaded = options.configured(app)
     settings = loaded._settings
@@ -109,6 +111,7 @@ def setup(app: str | None, queues: list[str]) -> None:
 
     async def declare(connection: Connection) -> None:
         await connection.declare(settings, queues)
+        await HighLane(Names(settings.namespace)).declare(connection)
 
     async def connect() -> None:
         reconnector = Reconnector(

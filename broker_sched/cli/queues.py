@@ -24,6 +24,28 @@ def list_(as_json: bool) -> None:
 
 
 @queues.command()
+@options.as_json
+def backlogs(as_json: bool) -> None:
+    """List the fair keys that have the most unfinished jobs."""
+    from broker_sched.cli import output
+
+    found = options.connect().request("queues.backlogs")["backlogs"]
+    if as_json or not found:
+        output.print_answer(found, as_json=as_json, text="No job with a fair key is unfinished.")
+        return
+    rows = [
+        (
+            each["fair_key"],
+            each["queue"],
+            output.short_time(each["oldest_at"]),
+            output.counts_text(each["counts"]),
+        )
+        for each in found
+    ]
+    output.table(("fair key", "queue", "oldest", "jobs"), rows)
+
+
+@queues.command()
 @click.argument("name")
 @options.as_json
 def pause(name: str, as_json: bool) -> None:

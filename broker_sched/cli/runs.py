@@ -35,16 +35,13 @@ def submit(
     """Start the workflow in a JSON or YAML FILE, and print the run's id."""
     import msgspec
 
-    from broker_sched.cli import files, output
+    from broker_sched.cli import files
     from broker_sched.model.workflow import read_workflow
 
     workflow = msgspec.to_builtins(read_workflow(files.as_json(file)))
     client = options.connect()
     run = client.submit_run(workflow, dict(map(options.parse_pair, pairs)), **fields)
-    if wait:
-        _wait_for_run(client, run.id, as_json)
-    else:
-        output.print_answer({"id": run.id}, as_json=as_json, text=run.id)
+    print_or_wait(client, run.id, wait=wait, as_json=as_json)
 
 
 @runs.command("list")
@@ -117,6 +114,15 @@ def _status_with_all_steps(client: "Client", run_id: str, *, results: bool) -> d
 
     status = client._run(lambda session: whole_status(session, run_id, results=results))
     return dict(msgspec.to_builtins(status))
+
+
+def print_or_wait(client: "Client", run_id: str, *, wait: bool, as_json: bool) -> None:
+    from broker_sched.cli import output
+
+    if wait:
+        _wait_for_run(client, run_id, as_json)
+    else:
+        output.print_answer({"id": run_id}, as_json=as_json, text=run_id)
 
 
 def _wait_for_run(client: "Client", run_id: str, as_json: bool) -> None:

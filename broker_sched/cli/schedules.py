@@ -9,6 +9,7 @@ import click
 from broker_sched.cli import options
 
 _name = click.argument("name")
+_dialect = click.option("--dialect", help="Whose cron it is: spring, quartz or aws.")
 _timing = options.combine(
     click.option("--cron", help="Five fields, six with seconds first, or a macro like @daily."),
     click.option("--every", type=options.SECONDS, help="A fixed rate, like 30s or 2h."),
@@ -33,24 +34,34 @@ def schedules() -> None:
 )
 @click.option("-n", "--count", type=click.IntRange(1, 10_000), default=5)
 @options.as_json
+@_dialect
 def preview(
-    expression: str, timezone: str, after: datetime | None, count: int, as_json: bool
+    expression: str,
+    timezone: str,
+    after: datetime | None,
+    count: int,
+    as_json: bool,
+    dialect: str | None,
 ) -> None:
     """Print the next times of a cron EXPRESSION. It needs no broker."""
     import json
     import zoneinfo
 
-    from broker_sched.model import cron
+    from broker_sched.model import schedule as rules
+    from broker_sched.model.zones import read_zone
 
-    moment = int(after.timestamp() if after else time.time())
+    moment = after.timestamp() if after else time.time()
     times = []
     try:
-        zone = cron.read_zone(timezone)
+        schedule = rules.Schedule("", expression, timezone=read_zone(timezone), dialect=dialect)
+        rules.check_cron(schedule)
         for _ in range(count):
-            moment = cron.next_fire(expression, zone, moment)
-            times.append(datetime.fromtimestamp(moment, zoneinfo.ZoneInfo(zone)))
+            moment = rules.next_tick(schedule, moment)
+            times.append(datetime.fromtimestamp(moment, zoneinfo.ZoneInfo(schedule.timezone)))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if warning := rules.warning_of(schedule):
+        click.echo(f"Warning: {warning}", err=True)
     if as_json:
         click.echo(json.dumps([each.isoformat() for each in times], indent=2))
     else:
@@ -85,6 +96,9 @@ def list_(limit: int, as_json: bool) -> None:
 @click.option("-p", "--priority")
 @_timing
 @options.as_json
+@_dialect
+@click.option("--broadcast", is_flag=True, default=None, help="Run TASK on every worker.")
+@options.meta
 def create(
     task: str | None,
     args: tuple[str, ...],
@@ -93,6 +107,7 @@ def create(
     workflow: IO[bytes] | None,
     queue: str | None,
     priority: str | None,
+    meta: dict[str, Any] | None,
     as_json: bool,
     **fields: Any,
 ) -> None:
@@ -119,6 +134,7 @@ def create(
             "args": [options.parse_value(a) for a in args],
             "queue": queue,
             "priority": priority,
+            "meta": meta,
         }
         fields["job"] = options.without_unset(job) | {
             "kwargs": dict(map(options.parse_pair, pairs))
@@ -132,6 +148,7 @@ def create(
 @_name
 @_timing
 @options.as_json
+@_dialect
 def edit(name: str, as_json: bool, **changes: Any) -> None:
     """Change a schedule's timing or policies. A sync restores one that is declared in code."""
     edited = _request_and_print("edit", as_json, name=name, changes=options.without_unset(changes))
@@ -211,6 +228,8 @@ def _request_and_print(op: str, as_json: bool, /, **params: Any) -> Any:
 
     timeout = options.BULK_TIMEOUT if op == "backfill" else None
     answer = options.connect().request(f"schedules.{op}", params, timeout=timeout)
+    if warning := answer.get("warning"):
+        output.say(f"Warning: {warning}", err=True)
     if as_json:
         output.print_json(answer)
     elif op in ("trigger", "backfill"):
@@ -232,6 +251,7 @@ def _show_schedule(status: dict[str, Any]) -> None:
             "app": status["app"],
             "when": _timing_text(spec),
             "job": output.json_text(spec["job"]) if "job" in spec else None,
+            "broadcast": "to every worker" if spec.get("broadcast") else None,
             "workflow": output.json_text(spec["workflow"]) if "workflow" in spec else None,
             "misfire": spec["misfire"],
             "overlap": spec["overlap"],
@@ -255,7 +275,7 @@ def _show_schedules(found: list[dict[str, Any]]) -> None:
 
 def _timing_text(spec: dict[str, Any]) -> str:
     if "cron" in spec:
-        return f"{spec['cron']} {spec['timezone']}"
+        return " ".join(filter(None, (spec["cron"], spec["timezone"], spec.get("dialect"))))
     if "every" in spec:
         return f"every {spec['every']:g} s"
     return f"{spec['after_each']:g} s after each"

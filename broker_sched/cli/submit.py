@@ -1,5 +1,6 @@
 """`broker-sched submit`."""
 
+import json
 from typing import IO, TYPE_CHECKING, Any
 
 import click
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 )
 @click.option("--id", help="The job's id; a new UUID by default.")
 @click.option("--key", help="A second job of this task with this key leads to the first.")
-@click.option("-q", "--queue", help="Give it if the task's queue is not `default`.")
+@click.option("-q", "--queue", help="`default`, unless you give this or --task-defaults.")
 @click.option("-p", "--priority", help="1 to 10, low, medium (the default), high or critical.")
 @options.when
 @click.option("--expires-at", help="It does not start after this time.")
@@ -28,6 +29,20 @@ if TYPE_CHECKING:
 @click.option("--description")
 @click.option("-w", "--wait", is_flag=True, help="Print the result; exit with 1 if there is none.")
 @options.as_json
+@click.option(
+    "--task-defaults",
+    is_flag=True,
+    default=None,
+    help="Ask a server for the task's own queue and priority.",
+)
+@click.option("--unique", help="How long the key holds: retained, unfinished or unstarted.")
+@click.option("--debounce", type=options.SECONDS, help="Run once the key was quiet for this long.")
+@click.option(
+    "--debounce-max", type=options.SECONDS, help="The longest wait, from the first submit."
+)
+@click.option("--fair-key", help="Jobs of one queue and priority take turns by this value.")
+@click.option("--broadcast", is_flag=True, help="Run it on every worker, and print the run's id.")
+@options.meta
 def submit(
     task: str | None,
     args: tuple[str, ...],
@@ -35,6 +50,7 @@ def submit(
     file: IO[bytes] | None,
     wait: bool,
     as_json: bool,
+    broadcast: bool,
     **fields: Any,
 ) -> None:
     """Submit a job, and print its id.
@@ -44,7 +60,7 @@ def submit(
       broker-sched submit mail.send a@example.org -k subject=Hi -k 'cc=["b@example.org"]'
     Write '"123"' for the text 123, and -- before a negative number.
     """
-    from broker_sched.cli import output
+    from broker_sched.cli import output, runs
     from broker_sched.model.job import read_job
 
     if (task is None) == (file is None):
@@ -56,6 +72,13 @@ def submit(
     }
     size = client._settings.max_job_size
     job = read_job(file.read(size + 1), size) if file else str(task)
+    if broadcast:
+        checked = client._builder.check(job, options.without_unset(fields))
+        if checked.wants_task_defaults:
+            raise click.UsageError("a broadcast takes no --task-defaults, as it uses no queue")
+        run = client.request("jobs.broadcast", checked.job.to_dict())
+        runs.print_or_wait(client, run["id"], wait=wait, as_json=as_json)
+        return
     handle = client.submit(job, **options.without_unset(fields))
     if not wait:
         output.print_answer({"id": handle.id}, as_json=as_json, text=handle.id)
@@ -67,7 +90,7 @@ def submit(
         output.print_json(client.request("jobs.get", {"id": handle.id}))
     result = handle.result()  # With --json too: it raises unless the job succeeded.
     if not as_json:
-        output.say(output.json_text(result, longest=2**30))
+        output.say(json.dumps(result, ensure_ascii=False))  # Whole, since scripts read it.
 
 
 def _wait_for_job(handle: "JobHandle[Any]") -> None:

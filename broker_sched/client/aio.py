@@ -1,6 +1,7 @@
 """The client for an application's own event loop."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """`Client` for asyncio. It belongs to the loop that first uses it, until `close`.
+    """`Client` for asyncio. Each event loop that uses it gets a connection of its own.
 
     Given an aio-pika `connection`, it opens only channels, and leaves the connection open.
     """
@@ -38,7 +39,8 @@ class AsyncClient:
         self._settings = load_settings(url=url, **settings)
         self._builder = MessageBuilder(self._settings)
         self._connection = connection
-        self._session: ClientSession | None = None
+        self._sessions: dict[asyncio.AbstractEventLoop, ClientSession] = {}
+        self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -69,10 +71,7 @@ class AsyncClient:
         key: str | None = None,
         meta: Mapping[str, Any] | None = None,
     ) -> runs.AsyncRunHandle:
-        headers = self._builder.request_headers()
-        request = runs.run_request(workflow, params, headers, id=id, key=key, meta=meta)
-        run_id = await self._run_async(lambda session: runs.submit(session, request))
-        return runs.AsyncRunHandle(self, run_id)
+        return await runs.submit_async(self, workflow, params, id=id, key=key, meta=meta)
 
     def get_run(self, run_id: object) -> runs.AsyncRunHandle:
         return runs.AsyncRunHandle(self, checked_id(run_id))
@@ -90,16 +89,31 @@ class AsyncClient:
         return msgspec.to_builtins(answer)
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
+        if (closer := self._closers.pop(asyncio.get_running_loop(), None)) is not None:
+            await closer.aclose()
 
     async def _run_async(self, work: Work[T]) -> T:
-        if self._session is None:
-            self._session = ClientSession(self._settings, self._connect, {DEFAULT_QUEUE})
-        return await work(self._session)
+        if (loop := asyncio.get_running_loop()) not in self._sessions:
+            for ended in [other for other in list(self._sessions) if other.is_closed()]:
+                self._sessions.pop(ended, None)
+                self._closers.pop(ended, None)
+            self._sessions[loop] = ClientSession(self._settings, self._connect, {DEFAULT_QUEUE})
+            self._closers[loop] = closer = _closing(self._sessions, loop)
+            await anext(closer)
+        return await work(self._sessions[loop])
 
     async def _connect(self, url: str) -> AioPikaTransport:
         if self._connection is None:
             return await AioPikaTransport.connect(url)
         return await AioPikaTransport(self._connection, is_ours=False).start()
+
+
+async def _closing(
+    sessions: dict[asyncio.AbstractEventLoop, ClientSession], loop: asyncio.AbstractEventLoop
+) -> AsyncGenerator[None, None]:
+    """Closes a loop's session when it is closed itself, which `asyncio.run` does at its end."""
+    try:
+        yield
+    finally:
+        if (session := sessions.pop(loop, None)) is not None:
+            await session.close()

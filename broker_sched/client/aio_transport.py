@@ -10,10 +10,10 @@ import aiormq
 from aio_pika.abc import AbstractChannel, AbstractConnection
 from yarl import URL
 
-from broker_sched.amqp import errors, tls
-from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT
+from broker_sched.amqp import errors, tls, topology
+from broker_sched.amqp.connection import CLOSE_TIMEOUT, HEARTBEAT, OPEN_TIMEOUT, Connection
 from broker_sched.amqp.errors import ConnectionLost
-from broker_sched.amqp.publisher import Batch
+from broker_sched.amqp.sizes import Batch, SizeGuard
 from broker_sched.amqp.topology import Binding, Declaration, Exchange, Queue
 from broker_sched.client.transport import DIRECT_REPLY, PendingRequests
 from broker_sched.protocol.message import Message
@@ -26,6 +26,13 @@ _CODES = {
 }
 
 
+class _Connection(aio_pika.Connection):
+    def __del__(self) -> None:
+        # Even for one that never opened, aio-pika would make an event loop to close it on.
+        if getattr(self, "transport", None) is not None:
+            super().__del__()
+
+
 class AioPikaTransport:
     def __init__(self, connection: AbstractConnection, *, is_ours: bool) -> None:
         self._connection = connection
@@ -34,6 +41,9 @@ class AioPikaTransport:
         self._channels: list[AbstractChannel] = []
         self._replies: tuple[Any, PendingRequests] | None = None
         self._opening = asyncio.Lock()
+        self._sizes = SizeGuard(
+            lambda batch: self._publish_on(self._publishing, batch), self._publish_apart
+        )
 
     @classmethod
     async def connect(cls, url: str) -> "AioPikaTransport":
@@ -47,14 +57,16 @@ class AioPikaTransport:
                 timeout=OPEN_TIMEOUT,
                 ssl_context=tls_options.context,
                 client_properties={"connection_name": "broker-sched client"},
+                connection_class=_Connection,
             )
         except _LIBRARY_ERRORS as error:
             if "ACCESS_REFUSED" in str(error):
                 raise errors.login_refused(url) from None
             if isinstance(error, aiormq.AuthenticationError):
                 raise errors.mechanism_refused(url) from None
-            if "Connection.OpenOk" in str(error):  # aiormq drops the reason that came instead.
-                raise errors.vhost_refused(url) from None
+            if "Connection.OpenOk" in str(error):
+                # aiormq drops the reason that came instead, so pika asks again and raises it.
+                await (await Connection.open(url, "client")).close()
             raise errors.unreachable(url, str(error) or type(error).__name__) from None
         return await cls(connection, is_ours=True).start()
 
@@ -75,16 +87,31 @@ class AioPikaTransport:
         return errors.read_version(self._publishing.connection.server_properties.get("version"))
 
     async def declare(self, declarations: list[Declaration]) -> None:
+        await topology.declare(self._declare_on_one_channel, declarations)
+
+    async def _declare_on_one_channel(self, declarations: list[Declaration]) -> None:
         channel = await self._channel(publisher_confirms=False)
         with _translate_errors():
             for item in declarations:
                 await _declare(channel, item)
 
     async def publish(self, batch: Batch) -> None:
+        await self._sizes.publish(batch)
+
+    async def _publish_apart(self, batch: Batch) -> None:
+        with _translate_errors():
+            channel = await self._connection.channel(on_return_raises=True)
+        try:
+            await self._publish_on(await channel.get_underlay_channel(), batch)
+        finally:
+            with contextlib.suppress(ConnectionLost), _translate_errors():
+                await asyncio.wait_for(channel.close(), CLOSE_TIMEOUT)
+
+    async def _publish_on(self, channel: Any, batch: Batch) -> None:
         async def publish_one(index: int, message: Message) -> None:
             with _translate_errors():
                 try:
-                    await _send(self._publishing, message)
+                    await _send(channel, message)
                 except aiormq.PublishError:
                     self._is_broken = True  # Starting over declares the missing part again.
                     raise ConnectionLost(f"no queue is bound to {message.exchange}") from None
@@ -130,7 +157,7 @@ class AioPikaTransport:
                 pending = PendingRequests()
 
                 async def on_reply(message: Any) -> None:
-                    pending.resolve(message.header.properties.correlation_id, message.body)
+                    pending.receive(message.header.properties, message.body)
 
                 def on_closed(closed: asyncio.Future[Any]) -> None:
                     pending.fail_all(

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import Any, Generic, Self, TypeVar
 
 from broker_sched.client.session import AwaitableClient, BlockingClient, Work
+from broker_sched.client.waiting import as_wait
 from broker_sched.model.errors import InvalidJob, JobCancelled, JobExpired, JobFailed, JobSkipped
 from broker_sched.model.job import is_name
 from broker_sched.model.states import Reason, State
@@ -39,18 +40,26 @@ def checked_id(job_id: object) -> str:
 
 
 class _Handle:
-    __slots__ = ("_adapter", "_succeeded", "id")
+    __slots__ = ("_adapter", "_is_on_its_way", "_succeeded", "id")
 
     def __init__(self, job_id: str, adapter: ValueAdapter) -> None:
         self.id = job_id
         self._adapter = adapter
         self._succeeded: JobStatus | None = None
+        self._is_on_its_way = False
+        """Whether the job may still be a row in the user's database, unknown to any server."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"
 
+    def _in_outbox(self) -> Self:
+        self._is_on_its_way = True
+        return self
+
     def _final_status(self, timeout: float | None) -> Work[JobStatus]:
-        return lambda session: session.watcher.final_status(self.id, timeout)
+        return lambda session: session.watcher.final_status(
+            self.id, timeout, may_be_missing=self._is_on_its_way
+        )
 
 
 class JobHandle(_Handle, Generic[R]):
@@ -62,7 +71,7 @@ class JobHandle(_Handle, Generic[R]):
 
     def result(self, timeout: float | None = None) -> R:
         """Waits for the job's end. Raises `JobFailed` or the like if it has no result."""
-        status = self._succeeded or self._client._run(self._final_status(timeout))
+        status = self._succeeded or self._client._run(as_wait(self._final_status(timeout)))
         self._succeeded = _if_succeeded(status)
         result: R = _result_of(status, self._adapter)
         return result
@@ -79,6 +88,10 @@ class JobHandle(_Handle, Generic[R]):
     ) -> None:
         """Gives a scheduled job another time."""
         self._client._run(lambda session: session.move(self.id, run_at, delay))
+
+    def signal(self, name: str, payload: Any = None, *, signal_id: str | None = None) -> None:
+        """Sends a durable function a signal. A repeat of a `signal_id` does nothing."""
+        self._client._run(lambda session: session.signal(self.id, name, payload, signal_id))
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls `callback(handle)` on the client's callback thread, once the job has ended."""
@@ -102,7 +115,9 @@ class AsyncJobHandle(_Handle, Generic[R]):
 
     async def result(self, timeout: float | None = None) -> R:
         """Waits for the job's end. Raises `JobFailed` or the like if it has no result."""
-        status = self._succeeded or await self._client._run_async(self._final_status(timeout))
+        status = self._succeeded or await self._client._run_async(
+            as_wait(self._final_status(timeout))
+        )
         self._succeeded = _if_succeeded(status)
         result: R = _result_of(status, self._adapter)
         return result
@@ -119,6 +134,11 @@ class AsyncJobHandle(_Handle, Generic[R]):
         self, *, run_at: datetime | None = None, delay: float | timedelta | None = None
     ) -> None:
         await self._client._run_async(lambda session: session.move(self.id, run_at, delay))
+
+    async def signal(self, name: str, payload: Any = None, *, signal_id: str | None = None) -> None:
+        await self._client._run_async(
+            lambda session: session.signal(self.id, name, payload, signal_id)
+        )
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls `callback(handle)`, which may be async, on this loop once the job has ended."""

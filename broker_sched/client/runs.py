@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from broker_sched.client.handles import AsyncJobHandle, JobHandle
 from broker_sched.client.session import AwaitableClient, BlockingClient, ClientSession
-from broker_sched.model import workflow
+from broker_sched.client.submitting import CheckedJob, MessageBuilder
+from broker_sched.client.waiting import as_wait
+from broker_sched.model import broadcast, codec, workflow
 from broker_sched.model.errors import (
     BrokerUnavailable,
     InvalidJob,
@@ -31,18 +33,21 @@ WorkflowLike = _HasToDict | Mapping[str, Any]
 
 
 class RunRequest(NamedTuple):
-    """A checked `runs.submit`."""
+    """A checked request that starts a run."""
 
     body: bytes
     extra_time: float
     """The seconds that the workflow's size adds to the timeout."""
     headers: Mapping[str, str]
+    op: str = "runs.submit"
 
 
 def run_request(
-    given: WorkflowLike, params: Mapping[str, Any] | None, headers: Mapping[str, str], **fields: Any
+    given: WorkflowLike, params: Mapping[str, Any] | None, builder: MessageBuilder, **fields: Any
 ) -> RunRequest:
     """Checks a workflow before it is sent, on the caller's thread."""
+    if not isinstance(given, Mapping) and not hasattr(given, "to_dict"):
+        raise InvalidJob(f"expected a Workflow, or one as a dict, not {type(given).__name__}")
     data = dict(given) if isinstance(given, Mapping) else given.to_dict()
     data |= {name: value for name, value in fields.items() if value is not None}
     declared = data.get("params") or {}
@@ -56,14 +61,43 @@ def run_request(
     workflow.check(checked)
     if params:
         workflow.refuse_unknown_params(checked, declared, params)
-    return RunRequest(body, extra_time=len(checked.steps) / 1000, headers=headers)
+    if builder.inherit_meta and _pass_meta_on(checked, builder):
+        body = codec.encode(checked)
+    return RunRequest(body, extra_time=len(checked.steps) / 1000, headers=builder.request_headers())
+
+
+def broadcast_request(checked: CheckedJob, builder: MessageBuilder) -> RunRequest:
+    job = builder.with_inherited_meta(checked).job
+    try:
+        broadcast.check(job)
+    except ValueError as error:
+        raise InvalidJob(str(error)) from None
+    codec.check_limits(body := codec.encode(job), "job", builder._settings.max_job_size)
+    return RunRequest(body, 0, builder.request_headers(), "jobs.broadcast")
+
+
+def _pass_meta_on(run: workflow.WorkflowData, builder: MessageBuilder) -> bool:
+    """Gives the run its submitter's chosen entries, and its steps the run's, if there are any."""
+    meta = builder.meta_to_pass_on(run.meta) | (run.meta or {})
+    if chosen := {name: meta[name] for name in builder.inherit_meta if name in meta}:
+        run.meta = meta
+        for step in run.steps.values():
+            step.meta = chosen | (step.meta or {})
+    return bool(chosen)
 
 
 async def submit(session: ClientSession, request: RunRequest) -> str:
     run = await session.request(
-        "runs.submit", request.body, extra_time=request.extra_time, headers=request.headers
+        request.op, request.body, extra_time=request.extra_time, headers=request.headers
     )
     return str(run.id)
+
+
+async def submit_async(
+    client: AwaitableClient, given: WorkflowLike, params: Mapping[str, Any] | None, **fields: Any
+) -> "AsyncRunHandle":
+    request = run_request(given, params, client._builder, **fields)
+    return AsyncRunHandle(client, await client._run_async(lambda session: submit(session, request)))
 
 
 async def whole_status(session: ClientSession, run_id: str, *, results: bool = False) -> RunStatus:
@@ -115,7 +149,7 @@ class RunHandle:
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Waits for the end, and returns each step's result as JSON data, or raises `RunFailed`."""
-        return self._client._run(lambda session: _result(session, self.id, timeout))
+        return self._client._run(as_wait(lambda session: _result(session, self.id, timeout)))
 
     def status(self) -> RunStatus:
         return self._client._run(lambda session: whole_status(session, self.id))
@@ -137,7 +171,9 @@ class AsyncRunHandle:
         self._client = client
 
     async def result(self, timeout: float | None = None) -> dict[str, Any]:
-        return await self._client._run_async(lambda session: _result(session, self.id, timeout))
+        return await self._client._run_async(
+            as_wait(lambda session: _result(session, self.id, timeout))
+        )
 
     async def status(self) -> RunStatus:
         return await self._client._run_async(lambda session: whole_status(session, self.id))

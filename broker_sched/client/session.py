@@ -11,8 +11,8 @@ import msgspec
 
 from broker_sched.amqp import errors, topology
 from broker_sched.amqp.errors import ConnectionLost
-from broker_sched.amqp.publisher import Batch
 from broker_sched.amqp.reconnector import Reconnector
+from broker_sched.amqp.sizes import Batch, TooLarge, limit_in
 from broker_sched.amqp.topology import Names
 from broker_sched.client.submitting import CheckedJob, JobMessage, MessageBuilder, in_seconds
 from broker_sched.client.transport import DIRECT_REPLY, Transport
@@ -26,11 +26,13 @@ from broker_sched.model.errors import (
     RequestFailed,
     ServerUnavailable,
     SubmitUnconfirmed,
+    TooLargeForBroker,
 )
 from broker_sched.model.status import JobStatus
 from broker_sched.model.workflow import LARGEST_WORKFLOW
 from broker_sched.protocol.fleet import Stats
-from broker_sched.protocol.message import JSON, Message
+from broker_sched.protocol.headers import PARTS
+from broker_sched.protocol.message import JSON, Message, routing_key_text
 from broker_sched.protocol.requests import OPERATIONS, CancelOutcome, Request, Response
 from broker_sched.settings import MIB, Settings
 from broker_sched.tasks.values import ANY, InvalidValue
@@ -46,18 +48,37 @@ _RETRY_PAUSE = 0.1
 _decode_response = msgspec.json.Decoder(Response).decode
 
 
-class _SubmitProgress:
+class SubmitProgress:
     """How far one submit has got, which the error must say if the submit times out."""
 
     def __init__(self, messages: Sequence[JobMessage]) -> None:
         self.windows = [
             (window, Batch([message for _, message in window])) for window in _windows(messages)
         ]
+        self.total = len(messages)
         self.was_sent = False
         self.last_error = ""
+        self.too_large: dict[str, TooLarge] = {}
+        """Why the broker will never take a job, by the job's id."""
+
+    def drop_too_large(self, batch: Batch, error: TooLarge) -> None:
+        window = next(window for window, its_batch in self.windows if its_batch is batch)
+        self.too_large[window[error.index][0]] = error
+        del batch.unconfirmed[error.index]
+
+    def too_large_error(self) -> TooLargeForBroker:
+        job_id, cause = next(iter(self.too_large.items()))
+        refused, total = len(self.too_large), self.total
+        message = f"job {job_id} is {cause}"
+        if refused > 1:
+            message += f", and {refused - 1:,} more are too large as well"
+        if total > refused:
+            message += f". The rest were submitted: {total - refused:,} of {total:,} jobs"
+        return TooLargeForBroker(message, list(self.too_large))
 
     def unconfirmed_ids(self) -> list[str]:
-        return [window[index][0] for window, batch in self.windows for index in batch.unconfirmed]
+        ids = [window[index][0] for window, batch in self.windows for index in batch.unconfirmed]
+        return [*ids, *self.too_large]
 
 
 class ClientSession:
@@ -76,9 +97,15 @@ class ClientSession:
         self._correlation_ids = itertools.count()
         self.watcher = Watcher(self.request)
 
+    async def connect(self, seconds: float) -> None:
+        """Connects now, and not with the first submit."""
+        await self.reconnector.get_within(seconds)
+
     async def submit(self, messages: Sequence[JobMessage]) -> None:
         """Publishes the messages, and returns once the broker has confirmed all of them."""
-        progress = _SubmitProgress(messages)
+        await self._submit(SubmitProgress(messages))
+
+    async def _submit(self, progress: SubmitProgress) -> None:
         batches = (batch for _, batch in progress.windows)
 
         async def publish_batches() -> None:
@@ -92,7 +119,9 @@ class ClientSession:
             else:
                 await publish_batches()
         except TimeoutError:
-            raise await self._timeout_error(progress, len(messages)) from None
+            raise await self._timeout_error(progress) from None
+        if progress.too_large:
+            raise progress.too_large_error()
 
     async def request(
         self,
@@ -103,9 +132,10 @@ class ClientSession:
         extra_time: float = 0,
         headers: Mapping[str, str] = {},
     ) -> Any:
-        """Returns a server's answer. After a lost connection, it repeats only what just reads."""
+        """Returns a server's answer. After a lost connection, it repeats only what is safe to."""
         seconds = (timeout or self._settings.request_timeout) + extra_time
-        reads_only = op in OPERATIONS and OPERATIONS[op].reads_only
+        spec = OPERATIONS.get(op)
+        may_repeat = spec is not None and (spec.reads_only or spec.is_for_workers)
         correlation_id = str(next(self._correlation_ids))
         request = _request_message(self._names, op, params, correlation_id, seconds, headers)
         transport = None
@@ -119,8 +149,11 @@ class ClientSession:
                     except ConnectionLost as lost:
                         if lost.code == errors.ACCESS_REFUSED:
                             raise errors.permission_refused(lost) from None
+                        if (limit := limit_in(lost)) and len(request.body) > limit:
+                            excess = TooLarge(0, len(request.body), limit)
+                            raise RequestFailed(f"the request is {excess}") from None
                         self._declared = None, frozenset()
-                        if transport is not None and not reads_only:
+                        if transport is not None and not may_repeat:
                             raise ServerUnavailable(
                                 f"no answer came ({lost}); the request may have been carried out"
                             ) from None
@@ -158,29 +191,42 @@ class ClientSession:
             "jobs.move", {"id": job_id, "run_at": run_at, "delay": in_seconds(delay)}
         )
 
+    async def signal(self, job_id: str, name: str, payload: Any, signal_id: str | None) -> None:
+        params = {"id": job_id, "name": name, "payload": payload, "signal_id": signal_id}
+        await self.request("jobs.signal", params)
+
     async def close(self) -> None:
         await self.watcher.close()
         await self.reconnector.close()
 
-    async def _publish(self, batch: Batch, progress: _SubmitProgress) -> None:
+    async def _publish(self, batch: Batch, progress: SubmitProgress) -> None:
         """Publishes until the batch is confirmed, on a new connection if one is lost."""
         while True:
             try:
-                transport = await self._transport()
-                progress.was_sent = True
-                await transport.publish(batch)
+                await self._send(batch, progress)
                 if not batch.unconfirmed:
                     return
                 # No second try: the exchange's other queues took the job, and each copy would run.
+                queue = routing_key_text(next(iter(batch.unconfirmed.values())).routing_key)
                 raise SubmitUnconfirmed(
-                    "a queue refused a job, and may be full; the outcome is unknown",
+                    f"a queue refused a job for {queue!r}, and may be full; the outcome is unknown",
                     progress.unconfirmed_ids(),
                 )
+            except TooLarge as error:
+                progress.drop_too_large(batch, error)
+                if not batch.unconfirmed:
+                    return
+                continue
             except ConnectionLost as lost:
                 if lost.code == errors.ACCESS_REFUSED:
                     raise errors.permission_refused(lost) from None
                 progress.last_error = str(lost)
             await asyncio.sleep(_RETRY_PAUSE)
+
+    async def _send(self, batch: Batch, progress: SubmitProgress) -> None:
+        transport = await self._transport()
+        progress.was_sent = True
+        await transport.publish(batch)
 
     async def _transport(self) -> Transport:
         """Returns an open connection on which all of the session's queues are declared."""
@@ -203,9 +249,9 @@ class ClientSession:
             if lost.code != errors.ACCESS_REFUSED:
                 raise errors.declaration_refused(lost) from None
 
-    async def _timeout_error(self, progress: _SubmitProgress, total: int) -> BrokerSchedError:
+    async def _timeout_error(self, progress: SubmitProgress) -> BrokerSchedError:
         seconds = self._settings.submit_timeout
-        ids = progress.unconfirmed_ids()
+        ids, total = progress.unconfirmed_ids(), progress.total
         what = f"job {ids[0]}" if total == 1 else f"{len(ids):,} of {total:,} jobs"
         unknown = f"the broker did not confirm {what} within {seconds:g} s; the outcome is unknown"
         transport = self.reconnector.current
@@ -240,13 +286,18 @@ class AwaitableClient(Protocol):
     async def _run_async(self, work: Work[T]) -> T: ...
 
 
-async def submit_async(client: AwaitableClient, jobs: Sequence[CheckedJob]) -> list[str]:
-    """Submits jobs without blocking the caller's loop, and returns their ids."""
+async def build_async(client: AwaitableClient, jobs: Sequence[CheckedJob]) -> list[JobMessage]:
+    """Builds the jobs' messages without blocking the caller's loop."""
 
     async def request(op: str, params: Mapping[str, Any], timeout: float | None) -> Any:
         return await client._run_async(lambda session: session.request(op, params, timeout))
 
-    messages = await client._builder.build_async(jobs, request)
+    return await client._builder.build_async(jobs, request)
+
+
+async def submit_async(client: AwaitableClient, jobs: Sequence[CheckedJob]) -> list[str]:
+    """Submits jobs without blocking the caller's loop, and returns their ids."""
+    messages = await build_async(client, jobs)
     with client._builder.publishing(messages):
         await client._run_async(lambda session: session.submit(messages))
     return [job_id for job_id, _ in messages]
@@ -284,7 +335,7 @@ def _request_message(
         "content_type": JSON,
         "reply_to": DIRECT_REPLY,
         "correlation_id": correlation_id,
-        "headers": dict(headers),
+        "headers": {**headers, PARTS: True},
         # A server that starts later must not act on what its sender has given up.
         "expiration": str(int(seconds * 1000)),
     }

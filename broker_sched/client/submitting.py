@@ -1,6 +1,7 @@
 """Turns what a caller submits into messages, past the plugins that may change or refuse a job."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import functools
@@ -8,7 +9,6 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -24,17 +24,20 @@ from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import DEFAULT_QUEUE, Job, needs_admission, new_id, read_job
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason
-from broker_sched.model.times import read_duration
+from broker_sched.model.times import to_seconds
 from broker_sched.protocol.headers import (
     LIMITS,
     MOST_HEADER_BYTES,
+    OPERATOR,
     SUBMITTED,
     TRACEPARENT,
     traceparent_in,
 )
 from broker_sched.protocol.message import Message, persistent
 from broker_sched.settings import Settings
+from broker_sched.tasks.context import CURRENT, stop_if_newly_cancelled
 from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.execution import as_plain_manager
 from broker_sched.tasks.values import ANY, InvalidValue
 
 T = TypeVar("T")
@@ -44,6 +47,7 @@ JobMessage = tuple[str, Message]
 AsyncRequest = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
 """Has a server carry out an operation, given its name, its parameters and a timeout."""
 
+_TASK_DEFAULTS = "task_defaults"
 _HOOK_THREADS = 32
 log = logging.getLogger("broker_sched.plugins")
 
@@ -59,6 +63,14 @@ class CheckedJob(NamedTuple):
     has_own_priority: bool
     task: TaskDefinition | None = None
     """None if the submitter has only the task's name."""
+    wants_task_defaults: bool = False
+    """Whether a server is to be asked for the task's queue and priority."""
+
+    def with_fair_key(self) -> "CheckedJob":
+        """Writes into the job what its task's `fair_by` says, so that it need not cross a queue."""
+        if self.task is None or self.task.fair_by is None:
+            return self
+        return self._replace(job=replace(self.job, fair_key=self.task.fair_key_for(self.job)))
 
 
 class MessageBuilder:
@@ -67,17 +79,30 @@ class MessageBuilder:
     def __init__(self, settings: Settings) -> None:
         self.plugins: Sequence[object] = ()
         """An app's own plugins, which are loaded beside the installed ones."""
+        self.inherit_meta: Sequence[str] = ()
+        """The entries of `meta` that pass from a running job to what it submits."""
+        self.operator = ""
+        """The person who runs a command."""
         self._settings = settings
         self._names = Names(settings.namespace)
-        self._hook_threads: dict[int, ThreadPoolExecutor] = {}
+        self._hook_threads: dict[int, concurrent.futures.Executor] = {}
         """By process id, since a fork leaves the threads behind."""
 
     def check(self, given: str | JobLike, fields: Mapping[str, Any] = {}) -> CheckedJob:
+        wanted = getattr(given, _TASK_DEFAULTS, False)
+        if isinstance(given, Mapping) and _TASK_DEFAULTS in given:
+            wanted, given = given[_TASK_DEFAULTS], {**given, _TASK_DEFAULTS: None}
+        if _TASK_DEFAULTS in fields:
+            wanted, fields = fields[_TASK_DEFAULTS], {**fields, _TASK_DEFAULTS: None}
         job = make_job(given, fields, self._settings.max_job_size)
-        return CheckedJob(job, has_own_priority=job.priority is not None)
+        return CheckedJob(job, job.priority is not None, wants_task_defaults=bool(wanted))
 
     def build(self, jobs: Sequence[CheckedJob], request: Request) -> list[JobMessage]:
         """Calls the `before_submit` hooks for all jobs, then builds their messages."""
+        for task in _tasks_to_look_up(jobs):
+            jobs = _with_route(jobs, task, request("tasks.get", {"name": task}))
+        if self.inherit_meta:
+            jobs = list(map(self.with_inherited_meta, jobs))
         if self._before_submit:
             batch: dict[str, Any] = {}
             jobs = convert_each(jobs, lambda job: self._call_before_submit(job, request, batch))
@@ -101,18 +126,40 @@ class MessageBuilder:
 
             return asyncio.run_coroutine_threadsafe(answer(), loop).result()
 
+        for task in _tasks_to_look_up(jobs):
+            route = await request_async("tasks.get", {"name": task}, None)
+            jobs = _with_route(jobs, task, msgspec.to_builtins(route))
         if not self._before_submit:
             return self.build(jobs, request)
+        jobs = list(map(self.with_inherited_meta, jobs))  # Here it shows that the task is async.
         pid = os.getpid()
         if pid not in self._hook_threads:
-            self._hook_threads[pid] = ThreadPoolExecutor(_HOOK_THREADS, "broker-sched-hooks")
+            # Not imported above, since that import fails once the main thread has ended.
+            self._hook_threads[pid] = concurrent.futures.ThreadPoolExecutor(
+                _HOOK_THREADS, "broker-sched-hooks"
+            )
         build = functools.partial(self.build, jobs, request)
         context = contextvars.copy_context()
         return await loop.run_in_executor(self._hook_threads[pid], context.run, build)
 
+    def with_inherited_meta(self, checked: CheckedJob) -> CheckedJob:
+        if inherited := self.meta_to_pass_on(checked.job.meta):
+            meta = inherited | (checked.job.meta or {})
+            return checked._replace(job=replace(checked.job, meta=meta))
+        return checked
+
+    def meta_to_pass_on(self, own: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The chosen entries that a child lacks, from the job that the caller is running for."""
+        if (parent := CURRENT.get(None)) is None:
+            return {}
+        names = [n for n in self.inherit_meta if n in parent.meta and n not in (own or {})]
+        if names:  # Or a job that submits its successor would outrun every cancel by `meta`.
+            stop_if_newly_cancelled(parent)
+        return {name: ANY.to_data(parent.meta[name]) for name in names}
+
     def build_without_hooks(self, checked: CheckedJob) -> JobMessage:
         """Builds one message. A job that has to wait is addressed to the server, not a queue."""
-        job, task = checked.job, checked.task
+        job, task = checked.with_fair_key().job, checked.task
         permits = task.permits_for(job) if task and task.limits else ()
         body = codec.encode(job)
         codec.check_limits(body, "job", self._settings.max_job_size)
@@ -139,7 +186,7 @@ class MessageBuilder:
         if caller_headers and (traceparent := traceparent_in(caller_headers)):
             for _, message in messages:
                 message.properties["headers"][TRACEPARENT] = traceparent
-        publish = Publish(messages, caller_headers)
+        publish = Publish(messages, caller_headers, self._settings)
         managers = []
         for plugin, hook in self._wrap_publish:
             try:
@@ -153,12 +200,12 @@ class MessageBuilder:
 
     def request_headers(self) -> dict[str, str]:
         """Returns what the plugins add to a request. Call it in the context of whoever asks."""
-        headers: dict[str, str] = {}
+        headers = {OPERATOR: self.operator} if self.operator else {}
         # Broken plugins are left out: an operator must be able to ask a server in spite of one.
         for plugin, hook in self._loaded.implementations("request_headers"):
             try:
                 headers.update(hook(None) or {})
-                _check_headers(headers)
+                check_headers(headers)
             except Exception as error:
                 raise hook_failed(plugin, "request_headers", error) from error
         return headers
@@ -196,6 +243,23 @@ class MessageBuilder:
         return checked._replace(job=submission.job, task=checked.task if is_same_task else None)
 
 
+def _tasks_to_look_up(jobs: Sequence[CheckedJob]) -> set[str]:
+    return {checked.job.task for checked in jobs if checked.wants_task_defaults}
+
+
+def _with_route(jobs: Sequence[CheckedJob], task: str, route: dict[str, Any]) -> list[CheckedJob]:
+    """Fills in the queue and priority of the task's jobs that ask for it, and have none."""
+
+    def routed(checked: CheckedJob) -> CheckedJob:
+        job = checked.job
+        job = replace(
+            job, queue=job.queue or route["queue"], priority=job.priority or route["priority"]
+        )
+        return checked._replace(job=job, wants_task_defaults=False)
+
+    return [routed(c) if c.wants_task_defaults and c.job.task == task else c for c in jobs]
+
+
 @contextlib.contextmanager
 def _enter_all(
     managers: list[tuple[str, AbstractContextManager[object]]], publish: Publish
@@ -204,7 +268,7 @@ def _enter_all(
     with contextlib.ExitStack() as stack:
         for plugin, manager in managers:
             try:
-                manager.__enter__()
+                as_plain_manager(manager, "wrap_publish").__enter__()
             except Exception as error:
                 raise hook_failed(plugin, "wrap_publish", error) from error
             stack.push(functools.partial(_exit, plugin, manager))
@@ -220,14 +284,16 @@ def _exit(plugin: str, manager: AbstractContextManager[object], *exception: Any)
 
 
 def _check_published_headers(plugin: str, publish: Publish) -> None:
+    checked = None
     try:
         for job in publish._jobs or ():
-            _check_headers(job.headers)
+            if job.headers != checked:
+                check_headers(checked := job.headers)
     except ValueError as error:
         raise hook_failed(plugin, "wrap_publish", error) from None
 
 
-def _check_headers(headers: Mapping[Any, Any]) -> None:
+def check_headers(headers: Mapping[Any, Any]) -> None:
     """Refuses what a worker could not read, or what would close the connection."""
     size = 0
     for name, value in headers.items():
@@ -247,11 +313,16 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
     elif isinstance(given, str):
         given = {"task": given}
     elif not isinstance(given, Mapping):
-        raise InvalidJob(f"expected a task name, a Job or a dict, not {type(given).__name__}")
+        hint = ": call its `prepare(...)`" if hasattr(given, "prepare") else ""
+        raise InvalidJob(f"expected a task name, a Job or a dict, not {type(given).__name__}{hint}")
     data = {name: value for name, value in {**given, **fields}.items() if value is not None}
-    for name in ("delay", "timeout"):
+    for name in ("delay", "timeout", "debounce", "debounce_max"):
         if name in data:
             data[name] = in_seconds(data[name])
+    if type(data.get("key")) is int:
+        data["key"] = str(data["key"])
+    if "unique" in data:
+        data["unique"] = str(data["unique"])  # So that the error for `True` lists the choices.
     try:
         job = read_job(ANY.dump(data), max_size)
     except InvalidValue as invalid:
@@ -260,12 +331,11 @@ def make_job(given: str | JobLike, fields: Mapping[str, Any], max_size: int) -> 
 
 
 def in_seconds(duration: float | timedelta | str | None) -> float | None:
-    if isinstance(duration, str):
-        try:
-            return read_duration(duration)
-        except ValueError as error:
-            raise InvalidJob(f"{error}, not {duration[:40]!r}") from None
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+    try:
+        seconds: float | None = to_seconds(duration)
+    except ValueError as error:
+        raise InvalidJob(f"{error}, not {str(duration)[:40]!r}") from None
+    return seconds
 
 
 def convert_each(items: Iterable[Any], convert: Callable[[Any], T]) -> list[T]:

@@ -1,11 +1,11 @@
 """The client for threads. Its connection lives on a thread of its own, so heartbeats go on."""
 
 import asyncio
+import contextlib
 import os
-import threading
-import weakref
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -13,50 +13,22 @@ import msgspec
 
 from broker_sched.client import runs
 from broker_sched.client.handles import JobHandle, checked_id
-from broker_sched.client.session import ClientSession, Work, cancel_by_key
-from broker_sched.client.submitting import CheckedJob, JobLike, MessageBuilder, convert_each
-from broker_sched.client.transport import PikaTransport
-from broker_sched.loops import LoopThread
+from broker_sched.client.runtime import AlreadyClosed, Runtime, run_without_thread
+from broker_sched.client.session import Work, cancel_by_key
+from broker_sched.client.submitting import (
+    CheckedJob,
+    JobLike,
+    JobMessage,
+    MessageBuilder,
+    convert_each,
+)
+from broker_sched.model.errors import BrokerSchedError
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.protocol.fleet import Stats
 from broker_sched.protocol.requests import CancelOutcome
-from broker_sched.settings import Settings, load_settings
+from broker_sched.settings import load_settings
 
 T = TypeVar("T")
-
-_runtime_lock = threading.Lock()
-# Keeps a forked child from collecting what it inherited, which would close its parent's sockets.
-_inherited: list["_Runtime"] = []
-
-
-def _after_fork() -> None:
-    global _runtime_lock
-    _runtime_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-class _Runtime:
-    """The threads and the connection of one client in one process."""
-
-    def __init__(self, settings: Settings, queues: set[str]) -> None:
-        self.pid = os.getpid()
-        self.is_closed = False
-        self.thread = LoopThread("broker-sched-client")
-        self.session = ClientSession(settings, PikaTransport.connect, queues)
-        self.callbacks = ThreadPoolExecutor(1, "broker-sched-callbacks")
-
-    def close(self) -> None:
-        if self.pid != os.getpid():
-            _inherited.append(self)
-        elif self.thread.is_current:  # The garbage collector runs on any thread.
-            threading.Thread(target=self.close, daemon=True).start()
-        else:
-            self.is_closed = True
-            self.thread.run(self.session.close())
-            self.thread.stop()
-            self.callbacks.shutdown(wait=False)
 
 
 class Client:
@@ -69,8 +41,8 @@ class Client:
         self._settings = load_settings(url=url, **settings)
         self._builder = MessageBuilder(self._settings)
         self._queues = {DEFAULT_QUEUE}
-        self._current: _Runtime | None = None
-        self._close_current: Callable[[], object] | None = None
+        self._runtimes: dict[int, Runtime] = {}
+        """By process id. A dict's `setdefault` is atomic, and unlike a lock survives a fork."""
 
     def __enter__(self) -> Self:
         return self
@@ -104,8 +76,7 @@ class Client:
         meta: Mapping[str, Any] | None = None,
     ) -> runs.RunHandle:
         """Starts a `Workflow`, or one given as data. Returns once a server has stored all of it."""
-        headers = self._builder.request_headers()
-        request = runs.run_request(workflow, params, headers, id=id, key=key, meta=meta)
+        request = runs.run_request(workflow, params, self._builder, id=id, key=key, meta=meta)
         return runs.RunHandle(self, self._run(lambda session: runs.submit(session, request)))
 
     def get_run(self, run_id: object) -> runs.RunHandle:
@@ -127,42 +98,62 @@ class Client:
 
     def close(self) -> None:
         """Drops the connection and pending callbacks. A later call connects again."""
-        with _runtime_lock:
-            close = self._close_current
-            self._current = self._close_current = None
-        if close is not None:
-            close()
+        if (runtime := self._runtimes.pop(os.getpid(), None)) is not None:
+            runtime.close()
 
     def _submit(self, jobs: Sequence[CheckedJob]) -> list[str]:
         messages = self._builder.build(jobs, self.request)
         with self._builder.publishing(messages):
-            self._run(lambda session: session.submit(messages))
+            self._publish(messages)
         return [job_id for job_id, _ in messages]
 
-    def _runtime(self) -> _Runtime:
-        """Returns the runtime of this process, which the first call after a fork starts anew."""
-        runtime = self._current
-        if runtime is not None and runtime.pid == os.getpid():
+    def _publish(self, messages: Sequence[JobMessage]) -> None:
+        runtime = self._runtime()
+        if runtime is not None and not runtime.is_own_thread:
+            session = runtime.session
+            if (sent := session.begin_submit(messages)) is not None:
+                if sent.batch.unconfirmed:
+                    try:
+                        runtime.run(lambda _: session.submit(messages, sent))
+                    except AlreadyClosed:
+                        raise BrokerSchedError("the client was closed during the call") from None
+                return
+        self._run(lambda session: session.submit(messages))
+
+    def _runtime(self) -> Runtime | None:
+        """The runtime of this process, which is started if need be. None if no thread can run."""
+        runtime = self._runtimes.get(pid := os.getpid())
+        if runtime is not None and runtime.is_usable and not sys.is_finalizing():
             return runtime
-        with _runtime_lock:
-            if self._current is None or self._current.pid != os.getpid():
-                self._current = _Runtime(self._settings, self._queues)
-                self._close_current = weakref.finalize(self, self._current.close)
-            return self._current
+        if runtime is not None:  # Python's exit has closed it, and an exit handler still submits.
+            self._runtimes.pop(pid, None)
+        try:
+            new = Runtime(self._settings, self._queues)
+        except RuntimeError:
+            return None
+        if (runtime := self._runtimes.setdefault(pid, new)) is new:
+            new.close_with(self)
+        else:
+            new.close()
+        return runtime
 
     def _run(self, work: Work[T]) -> T:
-        runtime = self._runtime()
-        return runtime.thread.run(work(runtime.session))
+        if (runtime := self._runtime()) is None:
+            return run_without_thread(self._settings, self._queues, work)
+        if not runtime.is_own_thread:
+            try:
+                return runtime.run(work)
+            except AlreadyClosed:
+                return self._run(work)
+        # A `__del__` or a log handler runs on any thread, and this one cannot wait for itself.
+        with contextlib.closing(Runtime(self._settings, self._queues)) as other:
+            return other.run(work)
 
     async def _run_async(self, work: Work[T]) -> T:
-        runtime = self._runtime()
-        return await asyncio.wrap_future(runtime.thread.submit(work(runtime.session)))
+        if (runtime := self._runtime()) is None:
+            return run_without_thread(self._settings, self._queues, work)
+        return await asyncio.wrap_future(runtime.submit(work))
 
     def _run_then(self, work: Work[T], callback: Callable[[Future[T]], object]) -> None:
-        runtime = self._runtime()
-
-        def queue_callback(ended: Future[T]) -> None:
-            if not runtime.is_closed:
-                runtime.callbacks.submit(callback, ended)
-
-        runtime.thread.submit(work(runtime.session)).add_done_callback(queue_callback)
+        if (runtime := self._runtime()) is not None:  # Else the process ends before the job does.
+            runtime.run_then(work, callback)

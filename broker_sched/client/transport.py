@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from broker_sched.amqp.connection import Channel, Connection, set_if_pending
 from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.framing import FrameWriter
-from broker_sched.amqp.publisher import Batch, PublishingSession
+from broker_sched.amqp.publisher import PublishingSession, SentBatch
 from broker_sched.amqp.reconnector import Closable
+from broker_sched.amqp.sizes import Batch
 from broker_sched.amqp.topology import Declaration
+from broker_sched.protocol.headers import PARTS
 from broker_sched.protocol.message import Message
 
 DIRECT_REPLY = "amq.rabbitmq.reply-to"
@@ -23,7 +25,8 @@ class Transport(Closable, Protocol):
 
     async def declare(self, declarations: list[Declaration]) -> None: ...
 
-    async def publish(self, batch: Batch) -> None: ...
+    async def publish(self, batch: Batch) -> None:
+        """Returns when the broker has acked or nacked every message, or raises `TooLarge`."""
 
     async def ask(self, request: Message) -> bytes:
         """Publishes a request, and returns the body of its reply."""
@@ -40,6 +43,8 @@ class PendingRequests:
 
     def __init__(self) -> None:
         self._waiting: dict[object, asyncio.Future[bytes | ConnectionLost]] = {}
+        self._parts: dict[object, dict[int, bytes]] = {}
+        """What has come so far of the replies that are too large for one message."""
 
     async def send_and_wait(self, request: Message, send: Callable[[], object]) -> bytes:
         key = request.properties["correlation_id"]
@@ -51,13 +56,20 @@ class PendingRequests:
             answer = await future
         finally:
             del self._waiting[key]
+            self._parts.pop(key, None)
         if isinstance(answer, ConnectionLost):
             raise answer
         return answer
 
-    def resolve(self, correlation_id: object, body: bytes) -> None:
-        if future := self._waiting.get(correlation_id):
-            set_if_pending(future, body)
+    def receive(self, properties: Any, body: bytes) -> None:
+        key = properties.correlation_id
+        if (future := self._waiting.get(key)) is None:
+            return
+        number, count = (properties.headers or {}).get(PARTS, (1, 1))
+        parts = self._parts.setdefault(key, {})
+        parts[number] = body
+        if len(parts) == count:
+            set_if_pending(future, b"".join(parts[each] for each in sorted(parts)))
 
     def fail_all(self, lost: ConnectionLost) -> None:
         for future in self._waiting.values():
@@ -65,6 +77,9 @@ class PendingRequests:
 
 
 class PikaTransport(PublishingSession):
+    is_spoiled = False
+    """Whether the thread that it was lent to was interrupted."""
+
     @classmethod
     async def connect(cls, url: str) -> "PikaTransport":
         return await cls.open(url, "client", _declare_later)
@@ -96,9 +111,26 @@ class PikaTransport(PublishingSession):
     async def is_blocked(self) -> bool:
         return self.connection.blocked is not None
 
-    def abort(self) -> None:
-        self.channel.fail(ConnectionLost("the broker stopped answering"))
-        self.connection.abort()
+    @property
+    def awaits_confirms(self) -> bool:
+        return not self._confirming.is_idle
+
+    def lend(self) -> bool:
+        """Has the loop stop reading if it expects nothing, and returns whether it has."""
+        is_idle = self.is_open and not self.awaits_confirms and not self.connection.blocked
+        return is_idle and self.connection.pika.stop_reading()
+
+    def publish_blocking(self, message: Message, seconds: float) -> SentBatch | None:
+        """For the thread that the connection is lent to. Returns None if it has sent nothing."""
+        return None if self.is_spoiled else self._confirming.publish_blocking(message, seconds)
+
+    def take_back(self) -> None:
+        if self.channel.closed.done():  # That may have been just before a job was sent.
+            self._confirming.fail_pending(self.channel.closed)
+        if self.is_spoiled:
+            self.abort()
+        else:
+            self.connection.pika.resume_reading()
 
     async def _reply_channel(self) -> tuple[Channel, PendingRequests]:
         """Requests have their own channel, so that a refused one loses no pending confirms."""
@@ -110,9 +142,7 @@ class PikaTransport(PublishingSession):
                 await channel.call(
                     channel.pika.basic_consume,
                     DIRECT_REPLY,
-                    lambda _, __, properties, body: pending.resolve(
-                        properties.correlation_id, body
-                    ),
+                    lambda _, __, properties, body: pending.receive(properties, body),
                     auto_ack=True,
                 )
                 self._replies = channel, pending

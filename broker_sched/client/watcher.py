@@ -22,6 +22,7 @@ from broker_sched.protocol.requests import MOST_IDS, Finished
 _LONG_POLL = 2.0
 _POLL_TIMEOUT = _LONG_POLL + 3
 _LAST_CHECK_TIMEOUT = 1.0
+_FIRST_MISSING_PAUSE, _LONGEST_MISSING_PAUSE = 0.01, 1.0
 _PAUSE_PER_ID = 50e-6
 
 SendRequest = Callable[[str, Mapping[str, Any], float], Awaitable[Finished]]
@@ -40,7 +41,26 @@ class Watcher:
         self._last_error: Exception | None = None
         self._answered_at = 0.0
 
-    async def final_status(self, job_id: str, timeout: float | None) -> JobStatus:
+    async def final_status(
+        self, job_id: str, timeout: float | None, *, may_be_missing: bool = False
+    ) -> JobStatus:
+        """Waits for a job's end. With `may_be_missing`, it first waits for the job to arrive."""
+        if not may_be_missing:
+            return await self._final_status(job_id, timeout)
+        loop, pause = asyncio.get_running_loop(), _FIRST_MISSING_PAUSE
+        began, left = loop.time(), timeout
+        while True:
+            with contextlib.suppress(JobNotFound):
+                return await self._final_status(job_id, left)
+            await asyncio.sleep(pause if left is None else min(pause, left))
+            pause = min(2 * pause, _LONGEST_MISSING_PAUSE)
+            if timeout is not None and (left := began + timeout - loop.time()) <= 0:
+                raise ResultTimeout(
+                    f"job {job_id} did not arrive within {timeout:g} s: it needs its "
+                    "transaction's commit, and `broker-sched outbox relay`"
+                )
+
+    async def _final_status(self, job_id: str, timeout: float | None) -> JobStatus:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[JobStatus | Exception] = loop.create_future()
         self._waiting.setdefault(job_id, set()).add(future)

@@ -11,7 +11,9 @@ from rich.console import Console
 
 from broker_sched.app import App
 from broker_sched.demo import environment
+from broker_sched.durable.steps import Steps
 from broker_sched.model.job import DEFAULT_QUEUE
+from broker_sched.model.journal import SignalTimeout
 from broker_sched.model.limits import Limit
 from broker_sched.model.priority import Priority
 from broker_sched.model.retry import Retry
@@ -70,11 +72,24 @@ def _register_shop(app: App) -> Callable[[int], None]:
     def expire(order: int) -> str:
         return f"order {order} was never paid"
 
+    @app.durable(name="order.review")
+    def review(steps: Steps, order: int) -> str:
+        """Send it the signal from its page in the dashboard."""
+        steps.call("ask", send_mail.prepare("sales@example.org", f"Approve order {order}?"))
+        try:
+            steps.wait_for("approval", timeout=300)
+        except SignalTimeout:
+            return "nobody has approved it"
+        steps.call("charge", charge.prepare(order, cents=250_000))
+        return "approved"
+
     def take_order(order: int) -> None:
         send_mail.submit(f"customer{order % 97}@example.org", subject=f"Order {order}")
         charge.submit(order, cents=random.randrange(500, 20_000))
         if order % 10 == 0:
             expire.options(delay=120, key=f"order-{order}").submit(order)
+        if order % 50 == 0:
+            review.submit(order)
         if order % 8 == 0:
             resize.submit(f"uploads/{order}.{'jpg' if order % 40 else 'txt'}", [64, 256, 1024])
 

@@ -1,4 +1,4 @@
-"""A few real jobs on a real broker: priority order, a retry, a dead letter and a workflow."""
+"""A few real jobs on a real broker: priorities, a retry, a dead letter, a workflow and a wait."""
 
 import itertools
 import threading
@@ -13,6 +13,7 @@ from rich.text import Text
 from broker_sched.app import App
 from broker_sched.client.handles import JobHandle
 from broker_sched.demo import environment
+from broker_sched.durable.steps import Steps
 from broker_sched.logs import STATE_COLOURS
 from broker_sched.model.job import DEFAULT_QUEUE
 from broker_sched.model.priority import Priority
@@ -47,7 +48,7 @@ def run() -> bool:
     console = Console(highlight=False)
     with environment.throwaway_app(console, [DEFAULT_QUEUE]) as app:
         statuses = _run_jobs(app, console)
-        findings = _findings(statuses) | _run_workflow(app, console)
+        findings = _findings(statuses) | _run_workflow(app, console) | _run_function(app, console)
     return _summarise(findings, console)
 
 
@@ -119,6 +120,27 @@ def _run_workflow(app: App, console: Console) -> dict[str, bool]:
     levels = max(step.level for step in status.steps)
     finding = f"Workflow: nine jobs in {levels} levels {status.state} in {seconds:.2f} s."
     return {finding: status.state is State.SUCCEEDED}
+
+
+def _run_function(app: App, console: Console) -> dict[str, bool]:
+    charges: list[int] = []
+
+    @app.durable(name="order.fulfil")
+    def fulfil(steps: Steps, order: int) -> str:
+        steps.run("charge", charges.append, order)
+        return f"approved by {steps.wait_for('approval')}"
+
+    console.print("" if console.is_terminal else "\n")
+    console.print("Last, a durable function waits for a signal while its worker is replaced.")
+    with app.running(concurrency=1, grace=2):
+        job = fulfil.submit(17)
+        while job.status().state in (State.QUEUED, State.RUNNING):
+            time.sleep(0.05)
+    with app.running(concurrency=1, grace=2):
+        job.signal("approval", "sales")
+        result = job.result(timeout=30)
+    finding = f"Durable function: the order was {result}; times charged: {len(charges)}."
+    return {finding: charges == [17]}
 
 
 def _state(state: State) -> Text:

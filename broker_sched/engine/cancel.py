@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from broker_sched.engine import notices
+from broker_sched.engine import journals, notices
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import fan_outs, runs
@@ -21,7 +21,7 @@ from broker_sched.model.transitions import (
 )
 from broker_sched.protocol.notices import JOB, RUN, Notice
 from broker_sched.protocol.requests import Cancelled, CancelOutcome, PickJob
-from broker_sched.store.queries import jobs, set_aside, steps
+from broker_sched.store.queries import jobs, keys, set_aside, steps
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.steps import FanOut
 from broker_sched.store.sql import Row
@@ -40,18 +40,18 @@ def cancel_job(work: UnitOfWork, pick: PickJob) -> Cancelled:
     if State(job.state).is_final and has_ended(job.phase):
         return Cancelled("already_finished", job.id)
 
-    cancel_jobs(work, [job])
-    if job.state in IN_THE_STORE:
-        return Cancelled("cancelled", job.id)
-    return Cancelled("already_started" if job.state == State.RUNNING else "pending", job.id)
+    if pick.id != job.id:  # By its key or a duplicate's id, so the unsure duplicates are meant too.
+        keys.drop_spares(work.connection, [job.id])
+    return Cancelled(cancel_jobs(work, [job])[job.id], job.id)
 
 
-def cancel_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
-    """Cancels unfinished jobs, given as brief rows."""
+def cancel_jobs(work: UnitOfWork, rows: Sequence[Row]) -> dict[str, CancelOutcome]:
+    """Cancels unfinished jobs, given as brief rows. Returns the outcome for each id."""
     work.require_exclusive()
     held_items = collections.defaultdict(list)
     others = []
-    for job in rows:
+    cleaning_up = journals.request_cancels(work, [job.id for job in rows])
+    for job in (job for job in rows if job.id not in cleaning_up):
         is_unreleased_step = job.run_id is not None and job.phase == PHASE_UNRELEASED
         if is_unreleased_step and job.state == State.RUNNING:
             _cancel_fan_out(work, job)
@@ -62,6 +62,13 @@ def cancel_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
     for fan_out, ids in held_items.items():
         fan_outs.cancel_held_items(work, fan_out, ids)
     _cancel_plain_jobs(work, others)
+    return {job.id: _outcome(job, is_cleaning_up=job.id in cleaning_up) for job in rows}
+
+
+def _outcome(job: Row, *, is_cleaning_up: bool) -> CancelOutcome:
+    if is_cleaning_up or job.state == State.RUNNING:
+        return "already_started"
+    return "cancelled" if job.state in IN_THE_STORE else "pending"
 
 
 def _cancel_plain_jobs(work: UnitOfWork, rows: Sequence[Row]) -> None:
@@ -103,12 +110,14 @@ def cancel_jobs_of_run(work: UnitOfWork, run: Row, continuation: Continuation) -
     in_store = stored_runs.jobs_in(connection, run.id, IN_THE_STORE, most)
     in_broker = stored_runs.jobs_in(connection, run.id, IN_THE_BROKER, most)
     fanned_out = stored_runs.running_jobs(connection, run.id, most, fan_outs=True)
+    functions = stored_runs.running_functions(connection, run.id, most)
     fitting = set(jobs.first_that_fit(connection, in_store + in_broker))
+    is_cut = len(fitting) < len(in_store + in_broker)
+    fitting -= journals.request_cancels(work, [*fitting, *functions])
     apply(work, CANCEL, [each for each in in_store if each in fitting], CANCELLED)
     apply(work, CANCEL_FAN_OUT, fanned_out, CANCELLED)
     _cancel_in_broker(work, [each for each in in_broker if each in fitting])
-    is_cut = len(fitting) < len(in_store + in_broker)
-    if is_cut or most in (len(in_store), len(in_broker), len(fanned_out)):
+    if is_cut or most in map(len, (in_store, in_broker, fanned_out, functions)):
         work.todo.append(continuation)
     else:
         runs.end_if_fully_cancelled(work, run)

@@ -4,7 +4,16 @@ import collections
 import logging
 from collections.abc import Callable
 
-from broker_sched.engine import admission, cancel, limits, retention
+from broker_sched.engine import (
+    cancel,
+    children,
+    fairness,
+    keys,
+    limit_changes,
+    limits,
+    retention,
+    waits,
+)
 from broker_sched.engine.isolation import blame
 from broker_sched.engine.schedules import ticks
 from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
@@ -23,7 +32,13 @@ _ROWS_PER_CONTINUATION = 5
 
 _HANDLERS: dict[Kind, Callable[[UnitOfWork, Continuation], None]] = {
     Kind.GRANT_PERMITS: limits.grant,
-    Kind.ANSWER_DUPLICATES: admission.answer_duplicates,
+    Kind.APPLY_LIMIT: limit_changes.apply_to_keys,
+    Kind.GIVE_TURNS: fairness.give_turns,
+    Kind.ANSWER_DUPLICATES: keys.answer_duplicates,
+    Kind.END_WAITS: waits.end,
+    Kind.FORGET_ENTRIES: waits.forget_entries,
+    Kind.START_CHILDREN: children.start,
+    Kind.CANCEL_CHILDREN: children.cancel_some,
     Kind.FIRE_MISSED_TICKS: ticks.fire_missed,
     Kind.END_TICK: ticks.tick_ended,
     Kind.CANCEL_TICKS: ticks.cancel_ticks,
@@ -57,7 +72,13 @@ class _SubjectFailed(Exception):
 def finish(work: UnitOfWork) -> None:
     """Runs before every commit. A subject whose continuation fails is set aside."""
     failed: dict[str, str] = {}
-    while work.todo or work.jobs_to_close or work.changed_limits:
+    while (
+        work.todo
+        or work.jobs_to_close
+        or work.runs_to_close
+        or work.changed_limits
+        or work.changed_queues
+    ):
         try:
             with work.savepoint():
                 left = _run_within_budget(work, set(failed))
@@ -79,7 +100,7 @@ def resume(work: UnitOfWork, after: str = "") -> str | None:
     """
     last = None
     while last is None or not work.budget.is_spent:
-        its_subject = continuations.claim_next(work.connection, after if last is None else last)
+        its_subject = continuations.lock_next(work.connection, after if last is None else last)
         if its_subject is None:
             break
         work.note_locked(its_subject)
@@ -112,7 +133,9 @@ def _run_within_budget(work: UnitOfWork, skipped: set[str]) -> list[Continuation
 
 def _next_round(work: UnitOfWork) -> list[Continuation]:
     _close_jobs(work)
-    round_ = work.todo + limits.take_changes(work)
+    run_ids, work.runs_to_close = work.runs_to_close, []
+    children.runs_ended(work, run_ids)
+    round_ = fairness.take_changes(work) + work.todo + limits.take_changes(work)
     work.todo = []
     return round_
 
@@ -148,10 +171,12 @@ def _continue_run(work: UnitOfWork, continuation: Continuation) -> bool:
 
 
 def _close_jobs(work: UnitOfWork) -> None:
-    """Carries out `Effect.CLOSE`: has each ended job's duplicates, run or schedule told."""
+    """Carries out `Effect.CLOSE`: has each ended job's duplicates, parent, run or schedule told."""
     ids, work.jobs_to_close = set(work.jobs_to_close), []
     ended = jobs.close_if_ended(work.connection, ids)
-    admission.note_ended(work, [job.id for job in ended if job.key is not None])
+    standalone = [job.id for job in ended if job.run_id is None and job.schedule is None]
+    keys.note_ended(work, standalone)
+    children.jobs_ended(work, standalone)
     by_run = collections.defaultdict(list)
     for job in ended:
         if job.run_id is not None and job.step is not None:

@@ -5,18 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from broker_sched.engine import admission
+from broker_sched.engine import admission, journals
 from broker_sched.engine.transitions import apply_reported
 from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
+from broker_sched.model.journal import Checkpoint
 from broker_sched.model.rank import Rank
 from broker_sched.model.states import State
 from broker_sched.model.transitions import may_replace
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.message import Message
-from broker_sched.store.queries import jobs
+from broker_sched.store.queries import job_logs, jobs
 from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
 
-Record = Copy | Report | DeadLetter | PendingJob | Message
+Record = Copy | Report | DeadLetter | PendingJob | Checkpoint | Message
 """A `PendingJob` is to be admitted, and a `Message` is a reply to be sent with the commit."""
 
 
@@ -35,11 +36,16 @@ def record(work: UnitOfWork, records: Sequence[Record]) -> None:
     from_broker = [letter for letter in letters if letter.event.error is not None]
     work.ended_by_server += _not_yet_counted(work, from_broker)
 
+    handed_back = [report for report in reports if report.event.state is State.QUEUED]
+    job_logs.note_interruptions(work.connection, handed_back)
     apply_reported(work, by_kind[Copy], [*reports, *letters])
+    job_logs.add(work.connection, reports)
     jobs.add_failed_attempts(work.connection, [end for end in ends if _is_failure(end.event)])
     jobs.keep_letters_if_failed(work.connection, letters)
+    admission.admit_late_duplicates(work, reports, letters)
     # Admission changes its jobs, and this transaction may be tried again.
     admission.admit(work, [copy.copy(job) for job in by_kind[PendingJob]])
+    journals.add_entries(work, by_kind[Checkpoint])
     work.messages += by_kind[Message]
 
 

@@ -18,7 +18,8 @@ from broker_sched.engine.workflows import runs
 from broker_sched.model.outcome import CANCELLED, failure
 from broker_sched.model.states import Reason, State
 from broker_sched.model.transitions import CONFIRM_CANCEL, FAIL_STEP, LOSE, LOSE_WORKER
-from broker_sched.store.queries import jobs, lost_jobs, outbox, permits, stuck, timers
+from broker_sched.protocol.fleet import LOST_AFTER
+from broker_sched.store.queries import jobs, lost_jobs, outbox, permits, stuck, timers, workers
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.lost_jobs import Snapshot
 from broker_sched.store.sql import Connection, Row, ids_within
@@ -38,9 +39,12 @@ class Repair(enum.StrEnum):
     """A kind of repair, as the log and the metrics name it."""
 
     RESENT_JOB = "resent_job"
+    RESENT_FUNCTION = "resent_function"
     LOST_JOB = "lost_job"
     CONFIRMED_CANCEL = "confirmed_cancel"
     UNHELD_JOB = "unheld_job"
+    ORPHANED_SHARD = "orphaned_shard"
+    UNDELIVERED_SHARD = "undelivered_shard"
     LEAKED_PERMIT = "leaked_permit"
     IDLE_LIMIT = "idle_limit"
     MISSING_WAIT_QUEUE = "missing_wait_queue"
@@ -63,25 +67,34 @@ def settle_lost(
     """Ends or resends some of the jobs that a queue has lost. Call it until it repairs nothing.
 
     Only a job that has not moved since the broker was wiped is sent again. Any other may have been
-    purged on purpose, or may have run already before the store was restored.
+    purged on purpose, or may have run already before the store was restored. A durable function
+    whose other message was dropped as a duplicate gets that one back.
     """
     rows = [
         row for row in lost_jobs.unchanged_since(work.connection, snapshot) if row.id not in running
     ]
     fitting = set(ids_within([(row.id, row.size) for row in rows]))
-    cancelled, wiped, lost = [], [], []
+    with_duplicate = {row.id for row in stuck.functions_with_duplicate(work.connection, fitting)}
+    cancelled, wiped, functions, lost = [], [], [], []
     for row in rows[: len(fitting)]:
         if row.state == State.CANCELLED:
             cancelled.append(row.id)
         elif row.has_body and lost_jobs.last_moved_at(row) < wiped_at:
             wiped.append(row.id)
+        elif row.id in with_duplicate:
+            functions.append(row.id)
         else:
             lost.append(row.id)
     apply(work, CONFIRM_CANCEL, cancelled, CANCELLED)
-    resend(work, wiped)
+    resend(work, wiped + functions)
     jobs.begin_next_attempt_if_retrying(work.connection, lost)
     apply(work, LOSE, lost, _LOST)
-    counts = {Repair.CONFIRMED_CANCEL: cancelled, Repair.RESENT_JOB: wiped, Repair.LOST_JOB: lost}
+    counts = {
+        Repair.CONFIRMED_CANCEL: cancelled,
+        Repair.RESENT_JOB: wiped,
+        Repair.RESENT_FUNCTION: functions,
+        Repair.LOST_JOB: lost,
+    }
     return +Repairs({repair: len(ids) for repair, ids in counts.items()})
 
 
@@ -125,6 +138,24 @@ def _set_missing_timers(work: UnitOfWork, ids: Collection[str]) -> int:
     forgotten = stuck.jobs_without_timer(work.connection, ids)
     timers.set_due_at(work.connection, forgotten, work.wake_clock_at(work.now))
     return len(forgotten)
+
+
+def _resend_functions(work: UnitOfWork, ids: Collection[str]) -> int:
+    """Replaces the duplicates that were dropped in favour of a stretch which no worker runs.
+
+    It needs no proof of a loss, since the journal lets only one of two messages run.
+    """
+    beats = workers.heard(work.connection, work.now)
+    running = {job_id for beat, _ in beats for job_id in beat.running}
+    abandoned = [
+        (row.id, row.size)
+        for row in stuck.functions_with_duplicate(work.connection, ids)
+        if row.id not in running
+        # By then a heartbeat would list the stretch. The time may be from a clock that was ahead.
+        and abs(work.now - row.duplicate_at) > LOST_AFTER
+        and (row.state != State.RETRYING or row.retry_at < work.now - LOST_AFTER)
+    ]
+    return resend(work, ids_within(abandoned))
 
 
 def _move_idle_runs(work: UnitOfWork, ids: Collection[str]) -> int:
@@ -181,6 +212,10 @@ class Check(NamedTuple):
     """Whether `mend` must be called again with the same names, until it returns zero."""
 
 
+def _functions_with_duplicate(connection: Connection) -> list[str]:
+    return [row.id for row in stuck.functions_with_duplicate(connection)]
+
+
 def _schedules_with_ended_ticks(connection: Connection) -> list[str]:
     return [name for name, _ in stuck.ended_ticks(connection)]
 
@@ -194,6 +229,7 @@ CHECKS = [
     Check(Repair.MISSING_WAIT_QUEUE, stuck.missing_wait_queues, _restore_wait_queues),
     Check(Repair.IDLE_LIMIT, stuck.idle_limits, _grant_idle_limits),
     Check(Repair.MISSING_TIMER, stuck.jobs_without_timer, _set_missing_timers),
+    Check(Repair.RESENT_FUNCTION, _functions_with_duplicate, _resend_functions),
     Check(Repair.IDLE_RUN, stuck.idle_runs, _move_idle_runs, is_sliced=True),
     Check(Repair.ENDED_TICK, _schedules_with_ended_ticks, _end_ticks),
     Check(Repair.IDLE_SCHEDULE, stuck.idle_schedules, _restart_idle_schedules),

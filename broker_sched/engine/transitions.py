@@ -11,6 +11,7 @@ from typing import Any
 
 from broker_sched.engine import release
 from broker_sched.engine.unit_of_work import UnitOfWork
+from broker_sched.model.continuation import Kind, of_job
 from broker_sched.model.outcome import EXPIRED, Outcome
 from broker_sched.model.states import State
 from broker_sched.model.transitions import EXPIRE, PUBLISH, REPORTED, Effect, Transition
@@ -71,7 +72,11 @@ def _take_effect(work: UnitOfWork, transition: Transition, changed: _Changed) ->
     if Effect.SEND in effects:
         work.messages += [release.job_message(work, job) for job in changed.pending]
     if Effect.UPDATE_PERMITS in effects:
-        _update_permits(work, [event for event in changed.events if event.granted])
+        update_permits(work, [event for event in changed.events if event.granted])
+    if Effect.END_TURN in effects:
+        work.changed_queues.update(event.queue for event in changed.events if event.admitted)
+    if Effect.END_WAITS in effects:
+        work.todo += [of_job(Kind.END_WAITS, job.id) for job in changed.pending]
     if Effect.REPLY in effects:
         for event, properties in zip(changed.events, changed.properties, strict=True):
             release.reply(work, event, properties)
@@ -87,6 +92,9 @@ def _take_effect(work: UnitOfWork, transition: Transition, changed: _Changed) ->
 
 def _advance(work: UnitOfWork, transition: Transition, jobs: Sequence[Any]) -> None:
     """Takes each job as far as it can go now. Only the state in which it stops is stored."""
+    # Or a job that goes back to an earlier wait could wait for the very permit that it holds.
+    fair = [job for job in jobs if job.fair_key is not None and not job.is_new]
+    release.give_back_permits(work, [job for job in fair if not (job.has_permits or job.has_turn)])
     groups: dict[Transition, list[PendingJob]] = defaultdict(list)
     for job in jobs:
         _check_source(transition, job)
@@ -128,6 +136,8 @@ def _save(work: UnitOfWork, transition: Transition, jobs: Sequence[PendingJob]) 
             release.set_timer(work, job)
         if joins_wait_queue:
             release.join_wait_queue(work, job)
+    if Effect.DRAW_TURN in transition.effects:
+        release.draw_turns(work, jobs)
     job_states.save(work.connection, jobs)
     return _Changed(pending=jobs)
 
@@ -165,7 +175,7 @@ def _check_source(transition: Transition, job: PendingJob) -> None:
         raise IllegalTransition(f"cannot {transition.name} job {job.id!r}, which is {job.state}")
 
 
-def _update_permits(work: UnitOfWork, events: Sequence[Event]) -> None:
+def update_permits(work: UnitOfWork, events: Sequence[Event]) -> None:
     """A rate permit frees one period after its attempt starts, and any other when that ends."""
     started = {(e.id, e.generation, e.attempt) for e in events if e.started_at is not None}
     ended = {(e.id, e.generation, e.attempt) for e in events if e.finished_at is not None}

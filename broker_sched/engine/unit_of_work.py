@@ -14,7 +14,7 @@ from broker_sched.model.continuation import Continuation
 from broker_sched.protocol.events import Event
 from broker_sched.protocol.message import Message
 from broker_sched.store.queries import locks
-from broker_sched.store.sql import Connection, NeedsExclusive, Row
+from broker_sched.store.sql import Connection, NeedsExclusive, Row, savepoint
 
 Decision = TypeVar("Decision", bound=Callable[..., Any])
 
@@ -48,10 +48,13 @@ class UnitOfWork:
 
         # What `follow_up.finish` must still do before the commit.
         self.jobs_to_close: list[str] = []
+        self.runs_to_close: list[str] = []
         self.todo: list[Continuation] = []
         self.changed_limits: dict[str, dict[str, bytes]] = {}
         """The limits that may have a permit to give. Each has the wait queues that have gained a
         job and start at this limit, by name, with the permits that they need."""
+        self.changed_queues: set[str] = set()
+        """The queues in which a job may now get its turn."""
 
         # What the server acts on after the commit.
         self.messages: list[Message] = []
@@ -103,7 +106,7 @@ class UnitOfWork:
         saved = {k: copy.copy(v) for k, v in vars(self).items() if isinstance(v, list | set)}
         changed_limits = {key: dict(queues) for key, queues in self.changed_limits.items()}
         try:
-            with self.connection.begin_nested():
+            with savepoint(self.connection):
                 yield
         except Exception:
             vars(self).update(saved, changed_limits=changed_limits)

@@ -1,5 +1,6 @@
 """The public API for plugins."""
 
+from broker_sched.hooks.queues import ForeignMessage, QueueRegistry
 from broker_sched.hooks.specs import Executor, hookimpl
 from broker_sched.hooks.subjects import (
     JobEvent,
@@ -17,9 +18,11 @@ from broker_sched.tasks.execution import Execution
 __all__ = [
     "Execution",
     "Executor",
+    "ForeignMessage",
     "JobEvent",
     "OutgoingJob",
     "Publish",
+    "QueueRegistry",
     "Run",
     "Submission",
     "TaskRegistry",

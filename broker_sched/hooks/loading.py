@@ -227,6 +227,8 @@ def _problem_with_hook(hook: str, found: pluggy.HookImpl) -> str | None:
         return f"has an unknown hook, {hook!r}{nearest(hook, HOOKS)}"
     if inspect.iscoroutinefunction(found.function):
         return f"has `async def {hook}`, but hooks are plain functions"
+    if inspect.isasyncgenfunction(inspect.unwrap(found.function)):
+        return f"has `async def {hook}`: use a plain `def` with @contextlib.contextmanager"
     if found.wrapper or found.hookwrapper or inspect.isgeneratorfunction(found.function):
         wrapping = hook if hook.startswith("wrap_") else "wrap_execution"
         return f"has a generator as {hook}: use {wrapping} with @contextlib.contextmanager"

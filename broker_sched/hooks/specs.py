@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 import pluggy
 
+from broker_sched.hooks.queues import QueueRegistry
 from broker_sched.hooks.subjects import (
     JobEvent,
     Publish,
@@ -65,6 +66,11 @@ def executors() -> Mapping[str, Callable[[], Executor]]:  # type: ignore[empty-b
 @hookspec
 def register_tasks(registry: TaskRegistry) -> None:
     """Adds tasks that every worker has, whatever its app. It is called before `activate`."""
+
+
+@hookspec
+def register_queues(registry: QueueRegistry) -> None:
+    """Adds queues that a worker consumes, ours or another system's. It comes before `activate`."""
 
 
 # These run in a client, and in a server that submits for its caller. What they raise fails the

@@ -35,6 +35,11 @@ class WorkerInfo:
         self._settings = settings
         self._locator = locator
 
+    @property
+    def broker(self) -> tuple[str, int] | None:
+        """The host and port of the broker's first URL, if one is set."""
+        return self._settings.broker
+
     def setting(self, name: str) -> Any:
         """Returns one of the worker's settings, by the name that `App` takes it under."""
         check_setting_names({name: None})
@@ -53,7 +58,6 @@ class TaskRegistry:
         *,
         name: str,
         executor: str | None = None,
-        executor_options: Mapping[str, Any] | None = None,
         retry: Retry | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -69,7 +73,7 @@ class TaskRegistry:
             retry=Retry() if retry is None else retry,
             timeout=timeout,
             executor=executor,
-            executor_options=executor_options or {},
+            executor_options={},
             limits=(),
         )
         self._add(task)
@@ -115,6 +119,7 @@ class OutgoingJob(msgspec.Struct, kw_only=True, frozen=True):
     queue: str
     headers: dict[str, Any]
     """The message's AMQP headers. Add to them, and leave those that start with `sched-` alone."""
+    exchange: str = ""
 
 
 class Publish:
@@ -124,8 +129,12 @@ class Publish:
     _jobs: list[OutgoingJob] | None = None
 
     def __init__(
-        self, messages: Sequence[tuple[str, Message]], caller_headers: Mapping[Any, Any] | None
+        self,
+        messages: Sequence[tuple[str, Message]],
+        caller_headers: Mapping[Any, Any] | None,
+        settings: Settings,
     ) -> None:
+        self._settings = settings
         self._messages = messages
         self._caller_headers = caller_headers
 
@@ -136,6 +145,11 @@ class Publish:
         return self._jobs
 
     @property
+    def broker(self) -> tuple[str, int] | None:
+        """The host and port of the broker's first URL, if one is set."""
+        return self._settings.broker
+
+    @property
     def caller_headers(self) -> dict[str, str] | None:
         """In a server, the headers of the request that it submits for. In a client, None."""
         return None if self._caller_headers is None else headers_as_text(self._caller_headers)
@@ -144,7 +158,13 @@ class Publish:
 def _outgoing(job_id: str, message: Message) -> OutgoingJob:
     _, task, _ = identify(message.body, None)
     headers = message.properties["headers"]
-    return OutgoingJob(id=job_id, task=task, queue=str(message.routing_key), headers=headers)
+    return OutgoingJob(
+        id=job_id,
+        task=task,
+        queue=str(message.routing_key),
+        headers=headers,
+        exchange=message.exchange,
+    )
 
 
 class Tick(msgspec.Struct, kw_only=True):
@@ -156,6 +176,7 @@ class Tick(msgspec.Struct, kw_only=True):
     queue: str
     traceparent: str | None = None
     """Set it, and the job's attempts continue that trace."""
+    exchange: str = ""
 
 
 class Run(msgspec.Struct, kw_only=True):

@@ -86,6 +86,10 @@ class LocalBroker:
             self.kill()  # It has taken no job yet, and a booting node ignores SIGTERM.
             raise
 
+    @property
+    def has_died(self) -> bool:
+        return self._launcher is not None and self._launcher.poll() is not None
+
     def stop(self) -> None:
         """Stops the node gracefully, so that it writes its queues to disk."""
         try:

@@ -8,6 +8,7 @@ import msgspec
 
 from broker_sched.model.errors import InvalidJob, nearest
 from broker_sched.model.states import Reason
+from broker_sched.model.times import read_duration
 
 MAX_NESTING = 64
 
@@ -17,7 +18,8 @@ encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`( - at `.*`)?", re.DOTALL)
-_DURATION_FIELD = re.compile(r"\.(delay|timeout|every|after_each)`$")
+_DURATIONS = ("delay", "timeout", "every", "after_each")
+_DURATION_FIELD = re.compile(rf"\.({'|'.join(_DURATIONS)})`$")
 
 
 def without_bom(data: bytes) -> bytes:
@@ -74,6 +76,8 @@ class Reader(Generic[T]):
         try:
             return self._decode(data)
         except msgspec.ValidationError as error:
+            if _is_text_for_duration(error) and (rewritten := _with_seconds(data)):
+                return self.read(rewritten, max_size + len(rewritten), what)
             raise InvalidJob(f"the {what} is invalid: {self._explain(error)}") from None
         except (ValueError, RecursionError) as error:
             cause = "it is empty" if not data.strip() else str(error)
@@ -89,6 +93,36 @@ class Reader(Generic[T]):
             return f"unknown field {name!r}{unknown[2] or ''}{nearest(name, known - {name})}"
         if str(error).endswith("priority`"):
             return "priority must be 1 to 10, low, medium, high or critical"
-        if "got `str`" in str(error) and _DURATION_FIELD.search(str(error)):
+        if _is_text_for_duration(error):
             return f"{error}: a duration is a number of seconds"
         return str(error)[:500]
+
+
+def _is_text_for_duration(error: msgspec.ValidationError) -> bool:
+    return "got `str`" in str(error) and _DURATION_FIELD.search(str(error)) is not None
+
+
+def _with_seconds(data: bytes) -> bytes | None:
+    """A workflow or schedule, which people write, with seconds for its durations like "5m".
+
+    Returns None if it has none. A job by itself is left alone, since workers read its very bytes.
+    """
+    try:
+        document = decode(data)
+    except (ValueError, RecursionError):
+        return None
+    is_changed = False
+    pending = [] if "task" in document else [document]
+    while pending:
+        if isinstance(part := pending.pop(), dict):
+            for field in _DURATIONS:
+                if isinstance(text := part.get(field), str):
+                    try:
+                        part[field], is_changed = read_duration(text), True
+                    except ValueError as error:
+                        raise InvalidJob(f"{field} is {text[:40]!r}, but {error}") from None
+            steps, schedules = part.get("steps"), part.get("schedules")
+            pending += [part.get("job"), part.get("workflow")]
+            pending += steps.values() if isinstance(steps, dict) else ()
+            pending += schedules if isinstance(schedules, list) else ()
+    return encode(document) if is_changed else None

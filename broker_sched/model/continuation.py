@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-RUN, LIMIT, SCHEDULE, JOB = "run", "limit", "schedule", "job"
+RUN, LIMIT, SCHEDULE, JOB, QUEUE = "run", "limit", "schedule", "job", "queue"
 
 
 class Kind(StrEnum):
@@ -29,10 +29,16 @@ class Kind(StrEnum):
     CANCEL_RUN = "cancel run"
     REMOVE_RUN = "remove run"
     GRANT_PERMITS = "grant permits"
+    APPLY_LIMIT = "apply limit"
+    GIVE_TURNS = "give turns"
     FIRE_MISSED_TICKS = "fire missed ticks"
     END_TICK = "end tick"
     CANCEL_TICKS = "cancel ticks"
     ANSWER_DUPLICATES = "answer duplicates"
+    END_WAITS = "end waits"
+    START_CHILDREN = "start children"
+    CANCEL_CHILDREN = "cancel children"
+    FORGET_ENTRIES = "forget entries"
 
 
 class Continuation(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,3 +74,7 @@ def of_run(kind: Kind, run: Any, **fields: Any) -> Continuation:
     return Continuation(
         subject=subject(RUN, run.id), kind=kind, generation=run.generation, **fields
     )
+
+
+def of_job(kind: Kind, job_id: str, **fields: Any) -> Continuation:
+    return Continuation(subject=subject(JOB, job_id), kind=kind, **fields)

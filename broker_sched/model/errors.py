@@ -42,6 +42,14 @@ class BrokerBlocked(SubmitUnconfirmed):
     """A memory or disk alarm keeps the broker from confirming."""
 
 
+class TooLargeForBroker(InvalidJob, SubmitUnconfirmed):
+    """The broker refused the jobs in `ids` for their size, and took the others."""
+
+    def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
+        super().__init__(message, Reason.TOO_LARGE)
+        self.ids = list(ids)
+
+
 class ServerUnavailable(BrokerSchedError):
     """No server answered a request in time."""
 
@@ -99,6 +107,10 @@ class RunFailed(BrokerSchedError):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (str(self), self.status)
+
+
+class LossyValueWarning(UserWarning):
+    """An argument will not arrive as it was given. The job is submitted all the same."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

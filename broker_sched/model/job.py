@@ -1,5 +1,6 @@
 """A job: one request to run a task, in the one JSON shape that every client writes."""
 
+import contextlib
 import os
 import re
 import time
@@ -20,7 +21,16 @@ DEFAULT_QUEUE = "default"
 LONGEST_NAME = 255
 
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
+_Wait = Annotated[float, Meta(gt=0, le=LONGEST_WAIT)]
 
+KEY_OPTIONS = ("unique", "debounce", "debounce_max")
+_FOR_SERVERS = (*KEY_OPTIONS, "fair_key")
+"""The fields that only a server needs. A worker of release 0.1 would refuse them."""
+
+_MAY_BE_FOR_SERVERS = re.compile(
+    rb'"unique"|"debounce|"fair_key"|\\u00'
+)  # An escape spells any name.
+_UNIQUE = ("retained", "unfinished", "unstarted")
 _QUEUE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
 
 
@@ -42,6 +52,12 @@ class Job(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     delay: Annotated[float, Meta(le=LONGEST_WAIT)] | None = None
     expires_at: str | None = None
     v: Annotated[int, Meta(ge=1)] = VERSION
+    unique: str | None = None
+    """How long the key holds: retained (the default), unfinished or unstarted."""
+    debounce: _Wait | None = None
+    debounce_max: _Wait | None = None
+    fair_key: Name | int | None = None
+    """Jobs of one queue and priority take turns by this value. A number counts as its digits."""
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain JSON data, which `submit` accepts too."""
@@ -58,10 +74,12 @@ class _Outline(msgspec.Struct):
     key: Any = None
     run_at: Any = None
     delay: Any = None
+    fair_key: Any = None
 
 
 _JOB = codec.Reader(Job, "job")
 _read_outline = msgspec.json.Decoder(_Outline).decode
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def read_job(body: bytes, max_size: int) -> Job:
@@ -86,6 +104,10 @@ def check_fields(job: Job) -> None:
     for field, name in (("task", job.task), ("id", job.id), ("key", job.key)):
         if name is not None and "\0" in name:  # PostgreSQL cannot store it.
             raise ValueError(f"its {field} contains the character NUL")
+    if job.fair_key is not None:
+        job.fair_key = _name(str(job.fair_key))
+        if job.fair_key is None:
+            raise ValueError(f"its fair_key is 1 to {LONGEST_NAME} characters, and none is NUL")
     if type(job.priority) is str:
         job.priority = read_priority(job.priority)
     if job.queue is not None:
@@ -96,11 +118,60 @@ def check_fields(job: Job) -> None:
             raise ValueError("give run_at or delay, not both")
     if job.expires_at is not None:
         job.expires_at = read_time(job.expires_at, "expires_at").isoformat()
+    if job.unique is not None or job.debounce or job.debounce_max:
+        check_key_options(job)
+
+
+def check_key_options(job: Job) -> None:
+    if job.unique is not None:
+        job.unique = job.unique.strip().lower()
+        if job.unique not in _UNIQUE:
+            raise ValueError(
+                f"unique is retained, unfinished or unstarted, not {job.unique[:40]!r}"
+            )
+    if job.debounce is not None:
+        for other in ("unique", "delay", "run_at"):
+            if getattr(job, other) is not None:
+                raise ValueError(f"give debounce or {other}, not both")
+        if job.debounce_max is not None and job.debounce_max < job.debounce:
+            raise ValueError(
+                f"debounce_max cannot be less than debounce, but is {job.debounce_max:g} s "
+                f"against {job.debounce:g} s"
+            )
+    elif job.debounce_max is not None:
+        raise ValueError("debounce_max needs a debounce")
+    if job.key is None:
+        option = "debounce" if job.unique is None else "unique"
+        raise ValueError(f"{option} needs a key, which says which submits belong together")
+
+
+def with_id(body: bytes, job_id: str) -> bytes:
+    """The body of a valid job with another id."""
+    fields = _read_fields(codec.without_bom(body))
+    return codec.encode(fields | {"id": job_id})
+
+
+def without_expiry(body: bytes) -> bytes:
+    if b"expires_at" not in body:
+        return body
+    fields = _read_fields(codec.without_bom(body))
+    return codec.encode({name: value for name, value in fields.items() if name != "expires_at"})
+
+
+def for_workers(body: bytes) -> bytes:
+    """The body without the fields that are for servers."""
+    if _MAY_BE_FOR_SERVERS.search(body):
+        with contextlib.suppress(ValueError, RecursionError):  # It may be a dead letter's.
+            fields = _read_fields(codec.without_bom(body))
+            if not fields.keys().isdisjoint(_FOR_SERVERS):
+                return codec.encode({k: v for k, v in fields.items() if k not in _FOR_SERVERS})
+    return body
 
 
 def needs_admission(job: "Job | _Outline") -> bool:
-    """Whether the job has a key or a time, so that only a server can tell when it may run."""
-    return job.key is not None or job.run_at is not None or job.delay is not None
+    """Whether only a server can tell when the job may run: it has a key, a time or a fair key."""
+    has_time = job.run_at is not None or job.delay is not None
+    return has_time or job.key is not None or job.fair_key is not None
 
 
 def read_queue_name(name: str) -> str:
@@ -134,9 +205,12 @@ def id_from_property(message_id: str | bytes | None) -> str | None:
 
 
 def new_id() -> str:
-    """A version 7 UUID: ids that grow with time keep the store's index compact."""
-    ms, bits = time.time_ns() // 1_000_000, os.urandom(9).hex()
-    return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7{bits[:3]}-8{bits[3:6]}-{bits[6:]}"
+    """A version 7 UUID, with the time down to a quarter of a microsecond.
+
+    Ids that grow with time keep the store's index compact, and order a debounced key's submits.
+    """
+    (ms, ns), bits = divmod(time.time_ns(), 1_000_000), os.urandom(8).hex()
+    return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7{ns // 245:03x}-8{bits[:3]}-{bits[4:]}"
 
 
 def is_name(value: object) -> bool:

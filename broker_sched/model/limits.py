@@ -29,6 +29,24 @@ class Permit(msgspec.Struct, array_like=True, gc=False):
     period: Annotated[float, Meta(gt=0, le=1e9)] | None = None
 
 
+CONCURRENCY, RATE = "concurrency", "rate"
+
+
+def name_in(limit_key: str) -> str:
+    """A key is a kind, a name and perhaps the hash of a value. Other clients may write any text."""
+    words = limit_key.split(" ")
+    return words[1] if len(words) > 1 and words[0] in (CONCURRENCY, RATE) else limit_key
+
+
+def as_changed(permit: Permit, change: "Limit | None") -> Permit:
+    """The permit with the count and the period that an operator has set, if any."""
+    kind = permit.key.partition(" ")[0]
+    for changed in permits_of(change, None) if change else ():
+        if changed.key.startswith(f"{kind} "):
+            return Permit(permit.key, changed.count, changed.period)
+    return permit
+
+
 read_permits = msgspec.json.Decoder(Annotated[list[Permit], Meta(max_length=100)]).decode
 
 
@@ -36,8 +54,8 @@ read_permits = msgspec.json.Decoder(Annotated[list[Permit], Meta(max_length=100)
 class Limit:
     """At most `rate` starts, like "10/s", or `concurrency` running jobs, or both.
 
-    Tasks that give the same name share it. `per` names a parameter, and each of its values then
-    has a limit of its own.
+    Tasks that give the same name share it. `per` names a parameter, or a path into one or into
+    `meta`, like "order.tenant" or "meta.tenant". Each value there has a limit of its own.
     """
 
     name: str
@@ -50,6 +68,12 @@ class Limit:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,100}", self.name):
             raise ConfigError(
                 f"a limit's name is 1 to 100 letters, digits or '_.:-': {self.name!r}"
+            )
+        if not isinstance(self.per, str | None):
+            raise ConfigError(
+                f'limit {self.name!r}: per is one parameter or path, like per="customer", not '
+                f"a {type(self.per).__name__}. To combine or compute values, pass the result as "
+                "an argument of its own"
             )
         if self.rate is None and self.concurrency is None:
             raise ConfigError(f"limit {self.name!r} needs a rate or a concurrency")
@@ -64,7 +88,7 @@ class Limit:
 def permits_of(limit: Limit, value: Any) -> list[Permit]:
     """The permits that a job needs under a limit: one for its concurrency, one for its rate.
 
-    `value` is the job's argument for `per`. It is hashed, since it may be long or secret.
+    `value` is what the job has at `per`. It is hashed, since it may be long or secret.
     """
     suffix = ""
     if limit.per is not None:
@@ -74,9 +98,9 @@ def permits_of(limit: Limit, value: Any) -> list[Permit]:
         suffix = " " + hashlib.sha256(text.encode()).hexdigest()[:32]
     found = []
     if limit.concurrency is not None:
-        found.append(Permit(f"concurrency {limit.name}{suffix}", limit.concurrency))
+        found.append(Permit(f"{CONCURRENCY} {limit.name}{suffix}", limit.concurrency))
     if limit.rate is not None:
-        found.append(Permit(f"rate {limit.name}{suffix}", *_read_rate(limit)))
+        found.append(Permit(f"{RATE} {limit.name}{suffix}", *_read_rate(limit)))
     return found
 
 

@@ -29,6 +29,17 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     reason: Reason | None = None
     error: Error | None = None
     retry_after: float | None = None
+    spends_retry: bool = True
+    needs_newer_worker: bool = False
+    """Whether a later version of the task may take the arguments that this one has refused."""
+    items: "list[Outcome] | None" = None
+    """For a batch, the outcome of each job. Without it, this one is theirs together."""
+    is_shared: bool = False
+    """Whether the job's whole batch has failed, so that its further attempts run by themselves."""
+    suspension: str | None = None
+    """A durable function has come to a wait. This is its `Suspension`, as JSON."""
+    is_stale: bool = False
+    """Whether another message carries the durable function on, so nothing is to be reported."""
 
 
 def failure(reason: Reason, message: str) -> Outcome:
@@ -56,6 +67,11 @@ def clip(text: str, length: int = _LONGEST_MESSAGE) -> str:
     if len(text) > length:
         text = f"{text[: length // 2]} … {text[-length // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def storable(text: str, length: int) -> str:
+    """Clips a text, and escapes the character NUL, which PostgreSQL cannot store."""
+    return clip(text, length).replace("\0", "\\0")
 
 
 CANCELLED = failure(Reason.CANCELLED, "it was cancelled")

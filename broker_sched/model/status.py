@@ -23,7 +23,7 @@ class Attempt(msgspec.Struct, kw_only=True):
 
 
 class JobSummary(msgspec.Struct, kw_only=True):
-    """One line of a listing. The times, worker and error are those of the latest attempt."""
+    """One row of a listing. The times, worker and error are those of the latest attempt."""
 
     id: str
     state: State
@@ -48,6 +48,11 @@ class JobSummary(msgspec.Struct, kw_only=True):
     reason: str | None = None
     error: Error | None = None
     trace_id: str | None = None
+    waiting_for: str | None = None
+    """In the state `waiting`: `limit NAME`, `turn`, `parents`, `max_parallel` or `earlier tick`.
+
+    For a durable function also `sleep NAME`, `signal NAME`, `child NAME` or `retry NAME`.
+    """
 
 
 class JobStatus(JobSummary, kw_only=True):
@@ -57,6 +62,61 @@ class JobStatus(JobSummary, kw_only=True):
     attempts: list[Attempt] = []
     job: dict[str, Any] | None = None
     """The job as submitted, with secrets masked; null if its body is no JSON object."""
+    has_journal: bool = False
+    """Whether it is a durable function that has started or got a signal. See `jobs.steps`."""
+    parent_id: str | None = None
+    """The durable function whose child it is."""
+    is_cancelling: bool = False
+    """Whether it was told to stop, and has not yet."""
+
+
+class LogLine(msgspec.Struct):
+    at: datetime
+    level: str
+    logger: str
+    message: str
+    omitted_before: int = 0
+    """How many lines were dropped just before this one, to keep the log small."""
+
+
+class AttemptLog(msgspec.Struct, kw_only=True):
+    """What a job logged from one start on. An attempt starts again after a crash or a wait."""
+
+    generation: int
+    attempt: int
+    worker: str | None
+    started_at: datetime | None
+    was_interrupted: bool = False
+    """Whether its worker was lost or stopped before the task had ended."""
+    lines: list[LogLine] = []
+
+
+class JournalStep(msgspec.Struct, kw_only=True):
+    """One row of a durable function's timeline."""
+
+    kind: str
+    """`step`, `sleep`, `signal`, `job`, `run`, `cancel` or `start over`."""
+    name: str
+    occurrence: int
+    """How often the function had used this name before."""
+    item: int
+    """Its index in a `gather`."""
+    state: State
+    attempt: int
+    started_at: datetime
+    finished_at: datetime | None
+    due_at: datetime | None
+    child_id: str | None
+    result: Any
+    error: Error | None
+
+
+class Timeline(msgspec.Struct):
+    steps: list[JournalStep]
+    signals: dict[str, int]
+    """By name, how many signals no wait has taken yet."""
+    cursor: str | None
+    """Set if there are more steps."""
 
 
 class StepStatus(msgspec.Struct, kw_only=True):
@@ -94,3 +154,7 @@ class RunStatus(RunSummary, kw_only=True):
     steps: list[StepStatus]
     cursor: str | None
     """Set if there are more steps."""
+    parent_id: str | None = None
+    """The durable function whose child it is."""
+    is_cancelling: bool = False
+    """Whether it was cancelled, and some of its jobs have not stopped yet."""

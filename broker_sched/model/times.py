@@ -1,11 +1,26 @@
 """Moments and durations, as people and other programs write them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 LONGEST_WAIT = 100 * 365 * 86_400
 _LONGEST_AGE = 50 * 365 * 86_400
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_UNIT_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86_400: "d day days",
+        7 * 86_400: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"(\d{1,12}(?:\.\d*)?|\.\d+)"
+_AMOUNT = re.compile(rf"{_NUMBER} ?({'|'.join(_UNIT_SECONDS)})(?![a-z]) ?")
 
 
 def read_time(text: str, field: str) -> datetime:
@@ -23,18 +38,28 @@ def read_time(text: str, field: str) -> datetime:
 
 
 def read_duration(text: str) -> float:
-    """The seconds in a text like 90, 500ms or 2h."""
-    match = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?(ms|s|m|min|h|d)?", text.strip().lower())
-    if not match:
+    """The seconds in a text like 90, 500ms, 1h30m or 2 days."""
+    text = " ".join(text.lower().split())
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not text or len(text) > 100 or _AMOUNT.sub("", text):
         raise ValueError("a duration is seconds, or like 500ms, 15m, 2h or 7d")
-    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _AMOUNT.findall(text))
+
+
+def to_seconds(duration: Any) -> Any:
+    """The seconds in a `timedelta` or a text. Anything else is returned for the caller to check."""
+    if isinstance(duration, str):
+        return read_duration(duration)
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
 def read_time_or_age(text: str, field: str) -> datetime:
     """Reads an ISO 8601 time, or an age like 15m, which means that long ago."""
-    try:
-        if text.strip().lower().endswith(("s", "m", "min", "h", "d")):
+    if text.strip().lower().endswith(tuple(_UNIT_SECONDS)):
+        with suppress(ValueError):  # "yesterday" ends in a unit too.
             return datetime.now(UTC) - timedelta(seconds=min(read_duration(text), _LONGEST_AGE))
+    try:
         return read_time(text, field)
     except ValueError as error:
         raise ValueError(f"{error}; or give an age like 15m") from None

@@ -23,6 +23,10 @@ class Effect(Flag):
     """The clock wakes the job at its time, or when it expires."""
     JOIN_WAIT_QUEUE = auto()
     """The job joins those that wait for the same permits."""
+    DRAW_TURN = auto()
+    """The job gets its place in the order in which the fair keys of its queue take turns."""
+    END_TURN = auto()
+    """The job has left its queue and its slot, so another may get its turn."""
     UPDATE_PERMITS = auto()
     """A start begins the period of the attempt's rate permits. An end frees its other permits."""
     REPLY = auto()
@@ -31,6 +35,8 @@ class Effect(Flag):
     """Plugins, metrics and statistics learn of an end that no worker has reported."""
     WAKE_WAITERS = auto()
     """Requests that wait for the job's result look again."""
+    END_WAITS = auto()
+    """A durable function's waits are looked at, since one may be over."""
     CLOSE = auto()
     """The job's run or schedule goes on, and duplicates of its key are answered. Only once."""
 
@@ -58,7 +64,8 @@ IN_THE_STORE = (_SCHEDULED, _WAITING)
 IN_THE_BROKER = (_QUEUED, _RETRYING)
 """The job is a message, which a worker may take at any moment."""
 
-_ENDED_BY_WORKER = Effect.UPDATE_PERMITS | Effect.WAKE_WAITERS | Effect.CLOSE
+_ATTEMPT_ENDED = Effect.UPDATE_PERMITS | Effect.END_TURN
+_ENDED_BY_WORKER = _ATTEMPT_ENDED | Effect.WAKE_WAITERS | Effect.CLOSE
 _ENDED_BY_SERVER = Effect.REPLY | Effect.OBSERVE | Effect.WAKE_WAITERS | Effect.CLOSE
 # A fan-out that ends with its items is not observed, since each item has been.
 _ENDED_WITH_ITEMS = _ENDED_BY_SERVER & ~Effect.OBSERVE
@@ -83,13 +90,23 @@ SCHEDULE = Transition("schedule", (_WAITING,), _SCHEDULED, Effect.SET_TIMER)
 AWAIT_PERMITS = Transition(
     "await permits", (_WAITING,), _WAITING, Effect.SET_TIMER | Effect.JOIN_WAIT_QUEUE
 )
+AWAIT_TURN = Transition("await turn", (_WAITING,), _WAITING, Effect.SET_TIMER | Effect.DRAW_TURN)
+SUSPEND = Transition("suspend", (_WAITING,), _WAITING, Effect.END_WAITS)
+"""A durable function waits for a time, a signal or a child."""
+AMEND = Transition("amend", (_WAITING,), _WAITING, Effect.SET_TIMER)
+"""A debounced job gets later arguments, and keeps its turn."""
 RELEASE = Transition("release", (_WAITING,), _QUEUED, Effect.SEND)
-EXPIRE = Transition("expire", (_WAITING,), _EXPIRED, _ENDED_BY_SERVER, PHASE_ENDED)
+EXPIRE = Transition(
+    "expire", (_WAITING,), _EXPIRED, _ENDED_BY_SERVER | Effect.UPDATE_PERMITS, PHASE_ENDED
+)
 
 # Other ends that the server decides.
 
 SKIP = Transition("skip", (_WAITING,), _SKIPPED, _ENDED_BY_SERVER, PHASE_ENDED)
-CANCEL = Transition("cancel", IN_THE_STORE, _CANCELLED, _ENDED_BY_SERVER, PHASE_ENDED)
+CANCEL = Transition(
+    "cancel", IN_THE_STORE, _CANCELLED, _ENDED_BY_SERVER | Effect.UPDATE_PERMITS, PHASE_ENDED
+)
+"""A job that waits for its turn may hold permits."""
 CANCEL_PROVISIONALLY = Transition(
     "cancel provisionally", IN_THE_BROKER, _CANCELLED, Effect.WAKE_WAITERS
 )
@@ -104,7 +121,7 @@ FAIL_STEP = Transition("fail step", (_WAITING, _RUNNING), _FAILED, _ENDED_BY_SER
 # The rescuer has proof that the job's message is gone. Should a worker end the job all the same,
 # its report has the higher rank.
 
-_ENDED_BY_RESCUER = _ENDED_BY_SERVER | Effect.UPDATE_PERMITS
+_ENDED_BY_RESCUER = _ENDED_BY_SERVER | _ATTEMPT_ENDED
 
 LOSE = Transition("lose", IN_THE_BROKER, _FAILED, _ENDED_BY_RESCUER, PHASE_DEAD_LETTER)
 CONFIRM_CANCEL = Transition(
@@ -133,16 +150,26 @@ PUBLISH = Transition("publish", (_NEW,), _QUEUED)
 START = Transition("start", (*IN_THE_BROKER, _CANCELLED), _RUNNING, Effect.UPDATE_PERMITS)
 """From `cancelled` where a provisional cancel came too late."""
 HAND_BACK = Transition("hand back", (*IN_THE_BROKER, _RUNNING), _QUEUED)
-RETRY = Transition("retry", (*IN_THE_BROKER, _RUNNING), _RETRYING, Effect.UPDATE_PERMITS)
+RETRY = Transition("retry", (*IN_THE_BROKER, _RUNNING), _RETRYING, _ATTEMPT_ENDED)
 SUCCEED = Transition("succeed", (_RUNNING,), _SUCCEEDED, _ENDED_BY_WORKER)
 DEAD_LETTER = Transition("dead-letter", (*IN_THE_BROKER, _RUNNING), _FAILED, _ENDED_BY_WORKER)
 STOP = Transition("stop", (*IN_THE_BROKER, _RUNNING, _CANCELLED), _CANCELLED, _ENDED_BY_WORKER)
 """A worker drops or interrupts a cancelled job."""
 EXPIRE_IN_QUEUE = Transition("expire in queue", IN_THE_BROKER, _EXPIRED, _ENDED_BY_WORKER)
+SKIP_ITSELF = Transition("skip itself", (_RUNNING,), _SKIPPED, _ENDED_BY_WORKER)
 
 REPORTED = {
     transition.target: transition
-    for transition in (START, HAND_BACK, RETRY, SUCCEED, DEAD_LETTER, STOP, EXPIRE_IN_QUEUE)
+    for transition in (
+        START,
+        HAND_BACK,
+        RETRY,
+        SUCCEED,
+        DEAD_LETTER,
+        STOP,
+        EXPIRE_IN_QUEUE,
+        SKIP_ITSELF,
+    )
 }
 """The transition that an event stands for, by the event's state."""
 

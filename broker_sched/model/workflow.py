@@ -12,7 +12,8 @@ from msgspec import Meta
 
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob, nearest
-from broker_sched.model.job import Job, Name, check_fields
+from broker_sched.model.job import KEY_OPTIONS, LONGEST_NAME, Job, Name, check_fields, new_id
+from broker_sched.model.states import Reason
 
 MOST_STEPS = 100_000
 MOST_ITEMS = 100_000
@@ -20,10 +21,12 @@ LARGEST_WORKFLOW = 15 * 1024 * 1024
 
 SUCCEEDED, FAILED, ALWAYS = "succeeded", "failed", "always"
 RESULT, OUTCOME, PARAM, LITERAL = "$result", "$outcome", "$param", "$literal"
-_REFERENCES = (RESULT, OUTCOME, PARAM, LITERAL)
+FIELD = "$field"
+_REFERENCES = (RESULT, FIELD, OUTCOME, PARAM, LITERAL)
 
 # A slash would make the ids of a run's jobs ambiguous.
-_PART = re.compile(r"[^/\x00-\x1f]{1,100}")
+_PART = re.compile(r"[^/\x00-\x1f]+")
+_LONGEST_RUN_ID = 100
 
 
 class Step(Job):
@@ -36,6 +39,13 @@ class Step(Job):
     allow_failures: bool = False
 
 
+class StoredStep(Step):
+    """With the fields that only a server sets, for the steps of a broadcast."""
+
+    inbox: str | None = None
+    shard: str | None = None
+
+
 class WorkflowData(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A workflow. `id`, `key`, `meta` and `params` belong to the run that it starts."""
 
@@ -46,6 +56,8 @@ class WorkflowData(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
     meta: dict[str, Any] | None = None
     params: dict[str, Any] = {}
     v: Annotated[int, Meta(ge=1, le=1)] = 1
+    resumable: bool = True
+    """False for one whose failed runs undo their own steps."""
 
 
 class Graph(msgspec.Struct):
@@ -81,16 +93,23 @@ def read_workflow(data: bytes) -> WorkflowData:
     return workflow
 
 
-def check(workflow: WorkflowData, more_params: tuple[str, ...] = ()) -> Graph:
-    """Checks a workflow and returns its graph. The steps' fields get their one spelling."""
+def check(
+    workflow: WorkflowData, more_params: tuple[str, ...] = (), run_id: str | None = None
+) -> Graph:
+    """Checks a workflow and returns its graph. The steps' fields get their one spelling.
+
+    `run_id` is an id like those that its runs will get, if the workflow gives none.
+    """
     if not 0 < len(workflow.steps) <= MOST_STEPS:
         raise InvalidJob(f"a workflow has 1 to {MOST_STEPS:,} steps, not {len(workflow.steps):,}")
-    if workflow.id is not None and not _PART.fullmatch(workflow.id):
+    run_id = (run_id or new_id()) if workflow.id is None else workflow.id
+    if len(run_id) > _LONGEST_RUN_ID or not _PART.fullmatch(run_id):
         raise InvalidJob("a run's id is 1 to 100 characters, and none is '/'")
     parents = {}
     params = {*workflow.params, *more_params}
     for name, step in workflow.steps.items():
         try:
+            _check_name(name, step, run_id)
             parents[name] = _check_step(name, step, workflow.steps, params)
         except ValueError as error:
             raise InvalidJob(f"step {name[:100]!r}: {error}") from None
@@ -119,7 +138,7 @@ def refuse_unknown_params(
 
 
 def substitute(value: Any, look_up: Callable[[str, str], Any]) -> Any:
-    """The value with each reference replaced by `look_up(kind, name)`."""
+    """The value with each reference replaced by `look_up(kind, name)`, or by a field of that."""
     if type(value) is list:
         return [substitute(item, look_up) for item in value]
     if type(value) is not dict:
@@ -130,10 +149,31 @@ def substitute(value: Any, look_up: Callable[[str, str], Any]) -> Any:
         if kind not in _REFERENCES:
             hint = nearest(kind, _REFERENCES)
             raise ValueError(f"{kind[:40]!r} is no reference (wrap data in $literal){hint}")
+        if kind == FIELD:
+            return _field(value[kind], look_up)
         if type(value[kind]) is not str:
             raise ValueError(f"{kind} takes a name")
         return look_up(kind, value[kind])
     return {key: substitute(item, look_up) for key, item in value.items()}
+
+
+def _field(path: Any, look_up: Callable[[str, str], Any]) -> Any:
+    is_path = type(path) is list and len(path) > 1 and type(path[0]) is str
+    if not (is_path and all(type(part) in (str, int) for part in path)):
+        raise ValueError('$field takes a step and then keys or indexes, like ["order", "items", 0]')
+    step, *parts = path
+    if (value := look_up(FIELD, step)) is None:  # As for a step that has not succeeded.
+        return None
+    for part in parts:
+        if type(value) is dict and str(part) in value:
+            value = value[str(part)]
+        elif type(value) is list and type(part) is int and -len(value) <= part < len(value):
+            value = value[part]
+        else:
+            hint = nearest(str(part), value) if type(value) is dict else ""
+            cause = f"the result of step {step[:100]!r} has no field {repr(part)[:100]}{hint}"
+            raise InvalidJob(cause, Reason.INVALID_ARGUMENTS)
+    return value
 
 
 def references(step: Step) -> list[tuple[str, str]]:
@@ -152,12 +192,20 @@ def parents_of(step: Step) -> list[str]:
     return list(dict.fromkeys(named + referenced))
 
 
+def _check_name(name: str, step: Step, run_id: str) -> None:
+    room = LONGEST_NAME - len(job_id(run_id, "", None if step.for_each is None else MOST_ITEMS))
+    if len(name) > room or not _PART.fullmatch(name):
+        raise ValueError(
+            f"its name is 1 to {room} characters, so that RUN/STEP fits an id, and none is '/'"
+        )
+
+
 def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str]) -> list[str]:
     """Returns the step's parents, or raises `ValueError`."""
-    if not _PART.fullmatch(name):
-        raise ValueError("a step's name is 1 to 100 characters, and none is '/'")
     if step.id is not None or step.key is not None:
         raise ValueError("a step takes no id or key; give them to the run")
+    if any(getattr(step, option) is not None for option in KEY_OPTIONS):
+        raise ValueError("a step has no key, so it takes no unique or debounce")
     check_fields(step)
     step.when = step.when.strip().lower()
     if step.when not in (SUCCEEDED, FAILED, ALWAYS):
@@ -166,10 +214,11 @@ def _check_step(name: str, step: Step, steps: dict[str, Step], params: set[str])
         raise ValueError("max_parallel and allow_failures need for_each")
     if isinstance(step.for_each, dict) and list(step.for_each) not in (
         [RESULT],
+        [FIELD],
         [PARAM],
         [LITERAL],
     ):
-        raise ValueError('for_each takes a list, {"$result": STEP} or {"$param": NAME}')
+        raise ValueError('for_each takes a list, {"$result": STEP}, a $field or {"$param": NAME}')
     parents = parents_of(step)
     for kind, target in references(step):
         if kind == PARAM and target not in params:

@@ -7,10 +7,15 @@ from msgspec import Meta
 
 from broker_sched.model import codec
 from broker_sched.model.job import Name
+from broker_sched.model.job_log import Log
+from broker_sched.model.journal import Checkpoint
 from broker_sched.model.outcome import Error, Progress
 from broker_sched.model.rank import PHASE_ENDED, phase_of_restart
 from broker_sched.model.states import State
 from broker_sched.protocol.headers import LARGEST_COUNT
+
+CAN_WAIT = "steps"
+"""The AMQP type of a message with only finished steps, which nobody needs in the store at once."""
 
 Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 Time = Annotated[float, Meta(ge=0, le=1e11, description="Seconds since 1970, UTC")]
@@ -36,7 +41,7 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     error: Error | None = None
     progress: Progress | None = None
     job: msgspec.Raw = msgspec.Raw()
-    """The body of a job that came with no id, whose copy the tracker had to ignore."""
+    """The body of a job of which the tracker has no copy: it had no id, or a foreign queue."""
     priority: Annotated[int, Meta(ge=0, le=255)] | None = None
     admitted: bool = False
     """A server released the job, so something in the store may wait for its end."""
@@ -46,6 +51,8 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     """Seconds from when the attempt could run to its start, if the publisher gave its time."""
     traceparent: Annotated[str, Meta(pattern="^[0-9a-f-]{55}$")] | None = None
     """The attempt's own span."""
+    log: Log | None = None
+    """All that the task has logged since this start, if that has grown."""
 
     @property
     def phase(self) -> int:
@@ -62,11 +69,16 @@ class Events(msgspec.Struct):
     worker: str
     events: list[Event]
     v: int = 1
+    checkpoints: list[Checkpoint] = []
 
 
 def pack_events(worker: str, encoded: list[bytes]) -> bytes:
     """An `Events` body from events that were encoded singly, to know their sizes."""
     return b'{"v":1,"worker":%b,"events":[%b]}' % (codec.encode(worker), b",".join(encoded))
+
+
+def pack_checkpoints(encoded: list[bytes]) -> bytes:
+    return b'{"v":1,"worker":"","events":[],"checkpoints":[%b]}' % b",".join(encoded)
 
 
 class Reply(msgspec.Struct):

@@ -3,6 +3,7 @@
 The trace context is stored and passed on even where tracing is off.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,16 @@ import msgspec
 PREFIX = "sched-"
 SUBMITTED = "sched-submitted-ms"
 LIMITS = "sched-limits"
+WAIT_UNTIL = "sched-wait-until-ms"
+"""On a retry that is too far off for the ladder, and that a server is to hold."""
+SUSPENSION = "sched-suspension"
+"""On a durable function that a server is to hold until a wait is over."""
+PARTS = "sched-parts"
+"""On a request, that a large reply may come in parts. On a part, its number and their count."""
+ORIGIN = "sched-origin"
+"""On a foreign message that was handed back, its first exchange and routing key."""
+OPERATOR = "sched-operator"
+"""On a request that a person makes, who that is, for the audit log."""
 TRACEPARENT = "traceparent"
 # All properties share one 128 KiB frame, and a larger one closes the connection.
 MOST_HEADER_BYTES = 64 * 1024
@@ -47,6 +58,22 @@ class JobHeaders(msgspec.Struct, frozen=True, gc=False):
     """The id of the run that the job is a step of."""
     links: str = ""
     """The span ids of a step's parents."""
+    spared: int = 0
+    """How many of its attempts have ended without spending a retry."""
+    fair_key: str = ""
+    """On its way to the server, the value that a worker has found at its task's `fair_by`."""
+    fair: int = 0
+    """1 if each attempt needs a turn. The store has the key."""
+    turn: int = 0
+    """1 once this attempt has had its turn."""
+    unbatched: int = 0
+    """1 once a whole batch has failed with the job in it."""
+    gathered: int = 0
+    """1 once this attempt has waited for a batch in some worker."""
+    has_started: int = 0
+    """1 once a durable function has had its journal: its expiry and rate limits are dealt with."""
+    shard: str = ""
+    """For a step of a broadcast, its index and the count, like "2/5"."""
 
     def to_amqp(self) -> dict[str, Any]:
         """The headers of the fields that differ from their defaults."""
@@ -59,21 +86,24 @@ class JobHeaders(msgspec.Struct, frozen=True, gc=False):
 
 _DEFAULTS = JobHeaders()
 _HEADERS = {field: PREFIX + field.replace("_", "-") for field in JobHeaders.__struct_fields__}
+_FIELDS = {header: field for field, header in _HEADERS.items()}
+_LONGEST_TEXTS = {"run": 100, "links": 4096, "fair_key": 255, "shard": 13}
+_TIMES = ("tick_ms", "ready_ms")
 
 
 def read_job_headers(headers: Mapping[Any, Any] | None) -> JobHeaders:
     """Reads our headers. Anybody can write them, so an implausible value is ignored."""
-    if not headers or (len(headers) == 1 and SUBMITTED in headers):
+    if not headers or _FIELDS.keys().isdisjoint(headers):
         return _DEFAULTS
-    found: dict[str, Any] = {
-        field: int(value)
-        for field, header in _HEADERS.items()
-        if isinstance(value := headers.get(header), int)
-        and 0 < value < (1e14 if field in ("tick_ms", "ready_ms") else LARGEST_COUNT)
-    }
-    for field, longest in (("run", 100), ("links", 4096)):
-        text = headers.get(_HEADERS[field])
-        found[field] = text if isinstance(text, str) and len(text) <= longest else ""
+    found: dict[str, Any] = {}
+    for header, value in headers.items():
+        if (field := _FIELDS.get(header)) is None:
+            continue
+        if field in _LONGEST_TEXTS:
+            if isinstance(value, str) and len(value) <= _LONGEST_TEXTS[field]:
+                found[field] = value
+        elif isinstance(value, int) and 0 < value < (1e14 if field in _TIMES else LARGEST_COUNT):
+            found[field] = int(value)
     return JobHeaders(**found)
 
 
@@ -93,9 +123,12 @@ def traceparent_in(headers: Mapping[Any, Any] | None) -> str | None:
 
 def read_traceparent(value: object) -> str | None:
     """The value in its one spelling, or None if it is no valid `traceparent`."""
-    if value is None:
-        return None
-    match = _VALID_TRACEPARENT.match(as_text(value).strip().lower())
+    return None if value is None else _standard_traceparent(as_text(value))
+
+
+@functools.lru_cache(maxsize=8)  # A worker asks several times for each job.
+def _standard_traceparent(text: str) -> str | None:
+    match = _VALID_TRACEPARENT.match(text.strip().lower())
     return match and match[0]
 
 

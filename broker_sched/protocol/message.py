@@ -6,6 +6,8 @@ import msgspec
 
 JSON = "application/json"
 PERSISTENT = 2
+ALWAYS_FITS = 128 * 1024
+"""The least `max_message_size` that we need of a broker."""
 _ANCHOR_TYPE = "sched-anchor"
 
 

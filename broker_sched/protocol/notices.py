@@ -3,6 +3,9 @@
 import msgspec
 
 JOB, RUN, QUEUE, MARKER, ALONE = "job", "run", "queue", "marker", "alone"
+STRETCH = "stretch"
+CANCEL_STRETCH, STOP_STRETCH = 1, 2
+"""The versions of a notice to a stretch: its job is cancelled, or another has taken the journal."""
 
 KEPT_SECONDS = 3600
 """How long the stream keeps a notice at least. Servers repeat those that still matter."""

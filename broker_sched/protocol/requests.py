@@ -1,20 +1,41 @@
 """The operations that a server answers, with their parameters and results."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from broker_sched.model.job import Job, Name
+from broker_sched.model.journal import Claim, Entry, Grant, Position
+from broker_sched.model.labels import check_filter
+from broker_sched.model.limits import MOST_PERMITS
 from broker_sched.model.schedule import Schedule, ScheduleStatus
 from broker_sched.model.states import State
-from broker_sched.model.status import JobStatus, JobSummary, RunStatus, RunSummary
+from broker_sched.model.status import (
+    AttemptLog,
+    JobStatus,
+    JobSummary,
+    RunStatus,
+    RunSummary,
+    Timeline,
+)
 from broker_sched.model.times import LONGEST_WAIT
 from broker_sched.model.workflow import WorkflowData
-from broker_sched.protocol.fleet import QueueStatus, ServerStatus, Stats, WorkerStatus
+from broker_sched.protocol.fleet import (
+    Backlog,
+    LimitStatus,
+    QueueStatus,
+    ServerStatus,
+    Stats,
+    TaskRoute,
+    TaskStats,
+    TaskSummary,
+    WorkerStatus,
+)
 
 MOST_IDS = 1000
+MOST_CLAIMS = 100
 
 Seconds = Annotated[float, Meta(ge=0, le=60)]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -39,8 +60,13 @@ class Response(msgspec.Struct, omit_defaults=True):
     error: Refusal | None = None
 
 
+class SubmitJob(Job):
+    task_defaults: bool = False
+    """Whether a queue or priority that is not given is the task's own, as its workers report it."""
+
+
 class SubmitJobs(msgspec.Struct, forbid_unknown_fields=True):
-    jobs: Annotated[list[Job], Meta(min_length=1, max_length=10_000)]
+    jobs: Annotated[list[SubmitJob], Meta(min_length=1, max_length=10_000)]
 
 
 class Submitted(msgspec.Struct):
@@ -87,6 +113,15 @@ class Filter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     error_type: str | None = None
     since: Moment | None = None
     until: Moment | None = None
+    meta: Annotated[dict[str, str | int], Meta(min_length=1, max_length=20)] | None = None
+    """Top-level entries that the job's `meta` must have. 17 and "17" are the same."""
+    worker: str | None = None
+    """Of the latest attempt."""
+    step: str | None = None
+    fair_key: str | None = None
+
+    def __post_init__(self) -> None:
+        check_filter(self.meta or {})
 
 
 class ListDead(Filter):
@@ -104,25 +139,37 @@ class Page(msgspec.Struct):
     """Set while there may be more. With a rare filter, a page may be short or empty before that."""
 
 
-class ChangeDead(Filter):
+class ChangeMany(Filter):
     all: bool = False
     """Must be true when no filter is given, so that an empty request changes nothing."""
     dry_run: bool = False
 
     def __post_init__(self) -> None:
-        if not self.all and all(getattr(self, f) is None for f in Filter.__struct_fields__):
+        super().__post_init__()
+        given = (getattr(self, name, None) for name in (*Filter.__struct_fields__, "state"))
+        if not self.all and all(value is None for value in given):
             raise ValueError("give ids or a filter, or set all to true")
+
+
+class ChangeDead(ChangeMany):
+    select: bool = False
+    """Whether a dry run answers with its `selection`, unless it counts over a million jobs."""
+    selection: str | None = None
+    """From a dry run. Only the jobs that it counted are changed, if they still match."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.selection is not None and (self.dry_run or not self.selection):
+            raise ValueError("a selection is what a dry run has answered, and is for the real run")
+        if self.select and not self.dry_run:
+            raise ValueError("select needs dry_run")
 
 
 class ChangeJobs(ChangeDead):
     state: State | None = None
 
-    def __post_init__(self) -> None:
-        if self.state is None:
-            super().__post_init__()
 
-
-class ResendJobs(ChangeDead):
+class ResendJobs(ChangeMany):
     force: bool = False
     """Also from queues that are not empty. A job that the broker does have then runs twice."""
 
@@ -142,8 +189,17 @@ class DeadGroups(msgspec.Struct):
     groups: list[DeadGroup]
 
 
-class Changed(msgspec.Struct):
+class Changed(msgspec.Struct, omit_defaults=True):
     count: int
+    selection: str | None = None
+    """With `select`: the jobs that were counted, in a form that only a server reads."""
+    ids: list[str] | None = None
+    """With `select`: the newest 50 of them."""
+    outcomes: dict[str, int] | None = None
+    """With a `selection`: the count by what became of the jobs.
+
+    That is a cancel's outcome, `purged`, `retried`, or `expired` for a retry past `expires_at`.
+    """
 
 
 class PickJob(msgspec.Struct, forbid_unknown_fields=True):
@@ -189,6 +245,7 @@ class ListRuns(msgspec.Struct, forbid_unknown_fields=True):
     schedule: str | None = None
     limit: PageSize = 50
     cursor: Cursor | None = None
+    ids: Ids | None = None
 
 
 class RunPage(msgspec.Struct):
@@ -241,6 +298,17 @@ class Queues(msgspec.Struct):
     queues: list[QueueStatus]
 
 
+class Limits(msgspec.Struct):
+    limits: list[LimitStatus]
+
+
+class SetLimit(PickByName):
+    """A value that is not given stays as it is."""
+
+    concurrency: Annotated[int, Meta(ge=1, le=MOST_PERMITS)] | None = None
+    rate: Annotated[str, Meta(max_length=100)] | None = None
+
+
 class Workers(msgspec.Struct):
     workers: list[WorkerStatus]
 
@@ -276,15 +344,97 @@ class ChangeAside(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("give ids, or set all to true")
 
 
+class SignalJob(PickJob, kw_only=True):
+    name: Name
+    payload: Any = None
+    signal_id: Name | None = None
+    """A second signal with this id to the same job does nothing."""
+
+
+class Signalled(msgspec.Struct):
+    id: str
+    is_repeat: bool
+    """Whether the job has had this `signal_id` before."""
+
+
+class GetSteps(msgspec.Struct, forbid_unknown_fields=True):
+    id: Name
+    limit: PageSize = 100
+    cursor: Cursor | None = None
+
+
+class GetLogs(msgspec.Struct, forbid_unknown_fields=True):
+    id: Name
+
+
+class Logs(msgspec.Struct):
+    logs: list[AttemptLog]
+    """Oldest first."""
+
+
+class Backlogs(msgspec.Struct):
+    backlogs: list[Backlog]
+    """The 200 largest, from the largest down."""
+
+
+class Tasks(msgspec.Struct):
+    tasks: list[TaskSummary]
+
+
+class GetTaskStats(PickByName):
+    window: Annotated[int, Meta(ge=60, le=7 * 86_400)] = 3600
+
+
+class ListAudit(msgspec.Struct, forbid_unknown_fields=True):
+    repairs: bool = False
+    """Whether to list the rescuer's repairs instead of operators' changes."""
+    limit: PageSize = 50
+    cursor: Cursor | None = None
+
+
+class AuditEntry(msgspec.Struct):
+    id: str
+    at: datetime
+    source: str
+    change: str
+
+
+class AuditPage(msgspec.Struct):
+    entries: list[AuditEntry]
+    cursor: str | None
+
+
+class ClaimJournals(msgspec.Struct, forbid_unknown_fields=True):
+    claims: Annotated[list[Claim], Meta(max_length=MOST_CLAIMS)]
+    catches_up: bool = False
+    """Whether the server first records all that is on its way, so that no answer is `unsure`."""
+
+
+class Grants(msgspec.Struct):
+    grants: list[Grant]
+
+
+class ReadJournal(msgspec.Struct, forbid_unknown_fields=True):
+    id: Name
+    position: Position
+
+
+class Entries(msgspec.Struct):
+    entries: list[Entry]
+
+
 class Operation(msgspec.Struct, frozen=True):
     params: type
     result: type
     reads_only: bool = False
+    is_for_workers: bool = False
+    """Whether only our workers ask for it. It then has no route, and is safe to repeat."""
 
 
 OPERATIONS = {
-    "jobs.submit": Operation(Job, Submitted),
+    "jobs.submit": Operation(SubmitJob, Submitted),
     "jobs.submit_many": Operation(SubmitJobs, AllSubmitted),
+    "jobs.broadcast": Operation(Job, RunSummary),
     "jobs.get": Operation(GetJob, JobStatus, reads_only=True),
     "jobs.wait": Operation(WaitForJobs, Finished, reads_only=True),
     "jobs.list": Operation(ListJobs, Page, reads_only=True),
@@ -294,6 +444,11 @@ OPERATIONS = {
     "jobs.retry_many": Operation(ChangeJobs, Changed),
     "jobs.resend": Operation(ResendJobs, Changed),
     "jobs.move": Operation(MoveJob, JobStatus),
+    "jobs.signal": Operation(SignalJob, Signalled),
+    "jobs.steps": Operation(GetSteps, Timeline, reads_only=True),
+    "jobs.logs": Operation(GetLogs, Logs, reads_only=True),
+    "journals.claim": Operation(ClaimJournals, Grants, is_for_workers=True),
+    "journals.read": Operation(ReadJournal, Entries, reads_only=True, is_for_workers=True),
     "dead.list": Operation(ListDead, Page, reads_only=True),
     "dead.groups": Operation(Nothing, DeadGroups, reads_only=True),
     "dead.replay": Operation(ChangeDead, Changed),
@@ -316,9 +471,17 @@ OPERATIONS = {
     "queues.list": Operation(Nothing, Queues, reads_only=True),
     "queues.pause": Operation(PickByName, QueueStatus),
     "queues.resume": Operation(PickByName, QueueStatus),
+    "queues.backlogs": Operation(Nothing, Backlogs, reads_only=True),
+    "limits.list": Operation(Nothing, Limits, reads_only=True),
+    "limits.set": Operation(SetLimit, LimitStatus),
+    "limits.reset": Operation(PickByName, LimitStatus),
     "aside.list": Operation(ListAside, AsidePage, reads_only=True),
     "aside.retry": Operation(ChangeAside, Changed),
     "aside.discard": Operation(ChangeAside, Changed),
+    "tasks.get": Operation(PickByName, TaskRoute, reads_only=True),
+    "tasks.list": Operation(Nothing, Tasks, reads_only=True),
+    "tasks.stats": Operation(GetTaskStats, TaskStats, reads_only=True),
+    "audit.list": Operation(ListAudit, AuditPage, reads_only=True),
     "workers.list": Operation(Nothing, Workers, reads_only=True),
     "server.stats": Operation(GetStats, Stats, reads_only=True),
     "server.get": Operation(Nothing, ServerStatus, reads_only=True),

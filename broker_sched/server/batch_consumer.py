@@ -13,6 +13,7 @@ import pika
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.connection import Channel
 from broker_sched.loops import first_of, wait_for
+from broker_sched.protocol.events import CAN_WAIT
 from broker_sched.settings import MIB
 
 _PREFETCH = 4096
@@ -41,8 +42,8 @@ Handler = Callable[[list[Arrival]], Awaitable[None]]
 class BatchConsumer:
     """A batch is whatever arrived while the last one was handled.
 
-    Messages from `lingering_exchange` alone do not start a batch at once. They wait up to 50 ms
-    for more, or until somebody needs them.
+    Finished steps and messages from `lingering_exchange` do not start a batch at once. They wait up
+    to 50 ms for more, or until somebody needs them.
     """
 
     def __init__(
@@ -51,12 +52,15 @@ class BatchConsumer:
         queue: str,
         *,
         is_quorum: bool,
+        max_unacked: int = 2 * _PREFETCH + 1,
         lingering_exchange: str | None = None,
     ) -> None:
         self.acks: Acks[None] = Acks(channel)
         self._channel = channel
         self.queue = queue
         self._is_quorum = is_quorum
+        # Half, since a new consumer's prefetch comes on top of what the last one has brought.
+        self._prefetch = min(_PREFETCH, (max_unacked - 1) // 2)
         self._lingering_exchange = lingering_exchange
         self._inbox: collections.deque[Arrival] = collections.deque()
         self._received = 0
@@ -105,11 +109,14 @@ class BatchConsumer:
             await self._channel.consume(self.queue, self._on_message, 1)
         while True:
             self._is_full.clear()
-            consumer = await self._channel.consume(self.queue, self._on_message, _PREFETCH)
+            consumer = await self._channel.consume(self.queue, self._on_message, self._prefetch)
             await self._is_full.wait()
             await self._channel.call(self._channel.pika.basic_cancel, consumer)
             async with self._progress:
-                await self._progress.wait_for(lambda: self._held_bytes < _BATCH_BYTES)
+                await self._progress.wait_for(self._has_room)
+
+    def _has_room(self) -> bool:
+        return self._held_bytes < _BATCH_BYTES and len(self.acks.unsettled) <= self._prefetch
 
     def _on_message(
         self, _: object, method: Any, properties: pika.BasicProperties, body: bytes
@@ -128,7 +135,8 @@ class BatchConsumer:
         self._received += 1
         self._held_bytes += len(body)
         self._arrived.set()
-        if method.exchange != self._lingering_exchange or len(self._inbox) >= _PREFETCH // 4:
+        can_wait = method.exchange == self._lingering_exchange or properties.type == CAN_WAIT
+        if not can_wait or len(self._inbox) >= self._prefetch // 4:
             self._is_urgent.set()
         if self._held_bytes > _MOST_HELD_BYTES:
             self._is_full.set()
@@ -143,7 +151,7 @@ class BatchConsumer:
             batch: list[Arrival] = []
             size = 0
             # Half of the prefetch, so that the next batch arrives while this one is handled.
-            while self._inbox and size < _BATCH_BYTES and len(batch) < _PREFETCH // 2:
+            while self._inbox and size < _BATCH_BYTES and len(batch) < self._prefetch // 2:
                 batch.append(self._inbox.popleft())
                 size += len(batch[-1].body)
             if not self._inbox:

@@ -47,7 +47,9 @@ class CountCache:
     def __init__(self, database: Database) -> None:
         self.by_state = _CachedCount(database, counts.BY_STATE)
         self.by_queue = _CachedCount(database, counts.BY_QUEUE)
+        self.backlogs = _CachedCount(database, counts.BACKLOGS)
         self.dead_groups = _CachedCount(database, counts.DEAD_GROUPS)
 
     async def run(self) -> None:
-        await all_of(self.by_state.run(), self.by_queue.run(), self.dead_groups.run())
+        cached = self.by_state, self.by_queue, self.backlogs, self.dead_groups
+        await all_of(*(each.run() for each in cached))

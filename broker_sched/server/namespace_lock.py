@@ -38,10 +38,8 @@ async def lock_namespace(
             )
             return
         except ConnectionLost as lost:
-            if lost.code not in (
-                errors.RESOURCE_LOCKED,
-                errors.PRECONDITION_FAILED,
-            ):
+            is_taken = lost.code in (errors.RESOURCE_LOCKED, errors.PRECONDITION_FAILED)
+            if errors.is_queue_limit(lost) or not is_taken:
                 raise errors.declaration_refused(lost) from None
         if not await _remove_if_unused(connection, names.server):
             await asyncio.sleep(0.1)

@@ -9,6 +9,7 @@ import socket
 from broker_sched.amqp import errors
 from broker_sched.amqp.connection import ChannelSession, Connection
 from broker_sched.amqp.errors import ConnectionLost
+from broker_sched.amqp.high_lane import HighLane
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.reconnector import Reconnector
 from broker_sched.amqp.topology import Names
@@ -28,15 +29,17 @@ from broker_sched.server.metrics import Metrics
 from broker_sched.server.namespace_lock import lock_namespace
 from broker_sched.server.operations import carry_out
 from broker_sched.server.operations.context import Context
-from broker_sched.server.operations.schedules import sync_checked
+from broker_sched.server.operations.schedules import realign_corrected, sync_checked
 from broker_sched.server.rescuer import broker_marker
 from broker_sched.server.rescuer.service import Rescuer
 from broker_sched.server.responder import Responder
+from broker_sched.server.services.broker_watch import BrokerWatch
 from broker_sched.server.services.clock import Clock
 from broker_sched.server.services.continuer import Continuer
 from broker_sched.server.services.peers import Peers
 from broker_sched.server.services.pruner import prune_and_repeat_notices, prune_old_rows
 from broker_sched.server.services.relay import Relay
+from broker_sched.server.services.task_counter import TaskCounter
 from broker_sched.server.services.tracker import Tracker
 from broker_sched.server.services.worker_registry import WorkerRegistry
 from broker_sched.server.transactions import Transactions
@@ -61,6 +64,7 @@ class Server:
         plugins.activate("server")
         self._observers = Observers(plugins)
         self._names = Names(settings.namespace)
+        self._high_lane = HighLane(self._names)
         self._database = Database(settings)
         name = f"server {socket.gethostname()}:{os.getpid()}"
         self._reconnector = Reconnector(
@@ -97,11 +101,15 @@ class Server:
             waiters=self._waiters,
             counts=CountCache(self._database),
             queues=self._queues,
+            routes=app._registry.routes(),
+            limits=app._registry.limits(),
             builder=builder,
             session=ClientSession(settings, PikaTransport.connect, set(self._queues)),
             carry_out=lambda op, params: carry_out(self.context, op, params),
             health=health,
             until_relayed=self._relay.until_relayed,
+            broker_watch=BrokerWatch(self._publisher, self._names),
+            task_counter=TaskCounter(self._database),
         )
 
     async def start(self) -> None:
@@ -114,6 +122,7 @@ class Server:
         await self._reconnector.get_within(seconds)
         await self._publisher.reconnector.get_within(seconds)
         # Before the clock, or a deleted schedule would fire once more.
+        await until_available(lambda: realign_corrected(self.context))
         await self._sync_schedules(loading.declared(self._app))
         self.has_started = True
         log.info("server is ready: namespace %s in %s", self._names.namespace, self._database.place)
@@ -132,7 +141,9 @@ class Server:
             self._consume(),
             self._clock.run(self._database, self._transactions, self._relay),
             self._continuer.run(self._database, self._transactions, self._relay),
-            Rescuer(self.context, self._publisher).run(),
+            Rescuer(self.context).run(),
+            self.context.broker_watch.run(),
+            self.context.task_counter.run(),
             prune_old_rows(self._database, self._transactions, self._settings),
             self.context.counts.run(),
             self._relaying.wait(),
@@ -157,6 +168,7 @@ class Server:
                 await asyncio.wait_for(self._relay.until_idle(), _LAST_PUBLISH_SECONDS)
             await self._relaying.cancel()
             await self._relay.finish()
+            await asyncio.wait([self.context.task_counter.flush_soon()], timeout=1)
         await self._publisher.reconnector.close()
         await self.context.session.close()
         await self._database.close()
@@ -178,6 +190,7 @@ class Server:
         """Runs the services that consume from the broker, until the connection is lost."""
         open_channel = session.connection.channel
         is_quorum = self._settings.queue_type == "quorum"
+        tenth = self._settings.most_unacked // 10  # All consumers share one connection.
         tracker = Tracker(
             channel=session.channel,
             dead_letter_channel=await open_channel(),
@@ -185,10 +198,15 @@ class Server:
             database=self._database,
             transactions=self._transactions,
             is_quorum=is_quorum,
+            max_unacked=8 * tenth,
         )
-        heartbeats = BatchConsumer(await open_channel(), self._names.workers, is_quorum=is_quorum)
-        registry = WorkerRegistry(heartbeats, self._database, self._transactions)
-        responder = Responder(await open_channel(), self.context, self._publisher)
+        heartbeats = BatchConsumer(
+            await open_channel(), self._names.workers, is_quorum=is_quorum, max_unacked=tenth
+        )
+        registry = WorkerRegistry(
+            heartbeats, self._database, self._transactions, self.context.broker_watch
+        )
+        responder = Responder(await open_channel(), self.context, self._publisher, tenth)
         services: list[Tracker | WorkerRegistry | Responder | Peers] = [
             tracker,
             registry,
@@ -221,6 +239,7 @@ class Server:
         if work.has_left_work:
             self._continuer.wake()
         self.metrics.observe(work)
+        self.context.task_counter.observe(work.ended_by_workers, work.now)
         if self._peers is not None:
             self._peers.announce_finished(work.finished_ids)
 
@@ -231,3 +250,4 @@ class Server:
         await self._declare(connection)
         store = self._database.number if self._database.is_shared else None
         await lock_namespace(connection, self._names, self._settings.queue_type, store)
+        await self._high_lane.declare(connection)

@@ -10,6 +10,7 @@ from sqlalchemy import exc
 
 from broker_sched.model.errors import ConfigError
 from broker_sched.settings import Settings, state_folder
+from broker_sched.store.prepared import on_driver
 from broker_sched.store.sql import IS_EXCLUSIVE, Connection
 
 _EXPECTED = (
@@ -36,6 +37,7 @@ class Sqlite:
         "journal_mode = WAL",
         # The tracker acknowledges after a commit, so a commit has to outlive a power cut.
         "synchronous = FULL",
+        "temp_store = MEMORY",  # What a savepoint keeps, to undo a slice.
         "cache_size = -32768",
         "journal_size_limit = 67108864",
     )
@@ -55,11 +57,11 @@ class Sqlite:
 
     def begin_write(self, connection: Connection, *, is_exclusive: bool = True) -> None:
         """SQLite has one writer, so every writing transaction is exclusive."""
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        on_driver(connection, "BEGIN IMMEDIATE")
         connection.info[IS_EXCLUSIVE] = True
 
     def begin_read(self, connection: Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
+        on_driver(connection, "BEGIN")
 
     @classmethod
     def fault_of(cls, error: exc.DBAPIError) -> Fault:

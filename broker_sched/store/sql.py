@@ -1,5 +1,7 @@
 """Ways to run a statement over many rows, the same on SQLite and PostgreSQL."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +12,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from broker_sched.model.states import State
+from broker_sched.store import prepared
+from broker_sched.store.prepared import CHUNK
 
 T = TypeVar("T")
 Row = Any
@@ -23,6 +27,7 @@ IS_EXCLUSIVE = "is_exclusive"
 
 _MOST_VALUES = 500
 _MOST_INSERTED = 5000
+_ROWS_AT_ONCE = 32
 
 
 class NeedsExclusive(Exception):
@@ -43,14 +48,14 @@ class _InChunk(FunctionElement[bool]):
 @compiles(_InChunk, "sqlite")
 def _in_list(element: _InChunk, compiler: Any, **options: Any) -> Any:
     (column,) = element.clauses
-    return compiler.process(column.in_(sa.bindparam("chunk", expanding=True)), **options)
+    return compiler.process(column.in_(sa.bindparam(CHUNK, expanding=True)), **options)
 
 
 @compiles(_InChunk, "postgresql")
 def _in_array(element: _InChunk, compiler: Any, **options: Any) -> Any:
     """One array costs a third of what as many parameters do, and the statement can be prepared."""
     (column,) = element.clauses
-    values = sa.bindparam("chunk", type_=postgresql.ARRAY(column.type))
+    values = sa.bindparam(CHUNK, type_=postgresql.ARRAY(column.type))
     return compiler.process(column == sa.any_(values), **options)
 
 
@@ -65,10 +70,32 @@ def run_in_chunks(
     """Runs a statement with an `in_chunk` condition over any number of values."""
     rows: list[Row] = []
     for chunk in chunks(values):
-        result = connection.execute(statement, {"chunk": chunk, **params})
-        if result.returns_rows:
-            rows += result.all()
+        rows += prepared.run(connection, statement, {CHUNK: chunk, **params})
     return rows
+
+
+def look_up_each(
+    query: Callable[[Any], sa.Select[Any]],
+) -> Callable[[Connection, Collection[str]], dict[str, Any]]:
+    """Makes a function that runs a query of one value for many names, in one statement.
+
+    Unlike a GROUP BY, that costs one probe of an index for each name.
+    """
+    document = sa.bindparam("names", type_=sa.Text)
+    statements = {}
+    for dialect, function in (
+        ("sqlite", sa.func.json_each(document)),
+        ("postgresql", sa.func.json_array_elements_text(sa.cast(document, postgresql.JSON))),
+    ):
+        name = function.table_valued("value").c.value
+        statements[dialect] = sa.select(name, query(name).scalar_subquery())
+
+    def look_up(connection: Connection, names: Collection[str]) -> dict[str, Any]:
+        given = {"names": msgspec.json.encode(list(names)).decode()}
+        rows = prepared.run(connection, statements[connection.dialect.name], given)
+        return {name: value for name, value in rows if value is not None}
+
+    return look_up
 
 
 def columns(table: sa.Table, *names: str) -> list[sa.Column[Any]]:
@@ -105,6 +132,27 @@ def ids_within(sizes: Iterable[Sequence[Any]], most_bytes: int = 4 * 1024 * 1024
         if total > most_bytes:
             break
     return ids
+
+
+@contextlib.contextmanager
+def savepoint(connection: Connection) -> Iterator[None]:
+    """Undoes the statements of its block if that raises."""
+    if connection.dialect.name != "sqlite":
+        with connection.begin_nested():
+            yield
+        return
+    prepared.on_driver(connection, "SAVEPOINT block")
+    try:
+        yield
+    except BaseException as error:
+        # A full disk or a lack of memory may have ended the whole transaction. Only a database's
+        # error says so. For any other, the rollback fails, and keeps the caller from going on.
+        driver: Any = connection.connection.dbapi_connection
+        if driver.in_transaction or not isinstance(error, DatabaseError):
+            prepared.on_driver(connection, "ROLLBACK TO block")
+            prepared.on_driver(connection, "RELEASE block")
+        raise
+    prepared.on_driver(connection, "RELEASE block")
 
 
 def cause_of(error: Exception) -> str:
@@ -148,6 +196,10 @@ class BulkInsert:
         compiled = on_conflict(insert).compile(dialect=sqlite.dialect(paramstyle="qmark"))
         assert compiled.positiontup == names, "name the columns in the table's order"
         self._sqlite = str(compiled)
+        one_row = f"({', '.join('?' * len(names))})"
+        assert self._sqlite.count(f"VALUES {one_row}") == 1
+        all_rows = ", ".join([one_row] * _ROWS_AT_ONCE)
+        self._sqlite_for_many = self._sqlite.replace(f"VALUES {one_row}", f"VALUES {all_rows}")
 
         rows = _rows_from_json(table, names, lock_order)
         from_json = postgresql.insert(table).from_select(list(rows.selected_columns.keys()), rows)
@@ -155,12 +207,23 @@ class BulkInsert:
         self._postgresql = str(on_conflict(from_json).compile(dialect=dialect))
 
     def run(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> None:
+        if not rows:
+            return
+        if connection.dialect.name == "sqlite":
+            self._run_on_sqlite(connection, rows)
+            return
         for chunk in chunks(rows, _MOST_INSERTED):
-            if connection.dialect.name == "sqlite":
-                connection.exec_driver_sql(self._sqlite, chunk)
+            connection.exec_driver_sql(self._postgresql, (msgspec.json.encode(chunk).decode(),))
+
+    def _run_on_sqlite(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> None:
+        """After each statement this thread must win Python's lock back, so it sends many rows."""
+        for chunk in chunks(rows, _ROWS_AT_ONCE):
+            if len(chunk) == _ROWS_AT_ONCE:
+                values = list(itertools.chain.from_iterable(chunk))
+                prepared.on_driver(connection, self._sqlite_for_many, values)
             else:
-                document = msgspec.json.encode(chunk).decode()
-                connection.exec_driver_sql(self._postgresql, (document,))
+                for row in chunk:
+                    prepared.on_driver(connection, self._sqlite, row)
 
 
 def _rows_from_json(table: sa.Table, names: list[str], lock_order: str | None) -> sa.TextualSelect:

@@ -2,25 +2,32 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import msgspec
 
 from broker_sched.model import codec
-from broker_sched.model.errors import InvalidJob
+from broker_sched.model.errors import ConfigError, InvalidJob
 from broker_sched.model.job import Job
 from broker_sched.model.masking import masked
-from broker_sched.model.outcome import Error, Outcome, describe, failure
-from broker_sched.model.retry import GiveUp, RetryLater
+from broker_sched.model.outcome import Error, Outcome, failure
 from broker_sched.model.states import Reason
 from broker_sched.protocol.headers import TRACEPARENT, as_text, traceparent_in
 from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
-from broker_sched.tasks.signature import Arguments
+from broker_sched.tasks.failures import outcome_of
+from broker_sched.tasks.signature import Arguments, SurplusArguments
 from broker_sched.tasks.values import InvalidValue, read_back
 
 _NO_RESULT = Outcome(msgspec.Raw(b"null"))
+_NO_WRAPPER = contextlib.nullcontext()
+_FINAL_TYPES = frozenset({type(None), bool, int, float, str, list, dict, Outcome})
+"""Results that need no look at whether they are still to be awaited or iterated."""
 
 
 class Execution:
@@ -39,6 +46,9 @@ class Execution:
     """What `arguments` raised, to tell it from an `InvalidJob` that the task itself raises."""
     _on_untimed: Callable[[bool], None] | None = None
     """Called with True as an `untimed` block begins, and with False as it ends."""
+    _cancel: Callable[[], None] | None = None
+    _run_coroutine: Callable[[Coroutine[Any, Any, Any]], Any] = staticmethod(asyncio.run)
+    """Blocks until a coroutine has ended that a plain function has returned."""
 
     def __init__(
         self,
@@ -84,6 +94,12 @@ class Execution:
             self._refusal = refusal
             raise
 
+    def cancel(self) -> None:
+        """Cancels this attempt's job, with no server. Any thread of the worker may call it."""
+        if self._cancel is None:
+            raise ConfigError("execution.cancel() works on what a worker gives to wrap_attempt")
+        self._cancel()
+
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
         """Stops the job's timeout while the executor gets ready, for example starts a process."""
@@ -97,6 +113,23 @@ class Execution:
                 deadline.reschedule(None)
                 stack.callback(lambda: deadline.reschedule(loop.time() + left))
             yield
+
+    def _outcome_of_value(self, value: Any) -> Outcome:
+        try:
+            result = self._task.signature.result.dump(value)
+            codec.check_limits(result, "result", self._max_result_size)
+            if value is not None and type(value) is not str:
+                read_back(result)  # pydantic writes some numbers that nobody could read.
+        except InvalidJob as error:
+            return failure(Reason.INVALID_RESULT, str(error))
+        except InvalidValue as invalid:
+            return failure(Reason.INVALID_RESULT, f"the result does not fit: {invalid}")
+        return _NO_RESULT if value is None else Outcome(msgspec.Raw(result))
+
+    def _outcome_of_refusal(self) -> Outcome:
+        outcome = failure(Reason.INVALID_ARGUMENTS, str(self._refusal))
+        outcome.needs_newer_worker = isinstance(self._refusal, SurplusArguments)
+        return outcome
 
 
 Wrapper = Callable[[Execution], contextlib.AbstractContextManager[object] | None]
@@ -125,7 +158,7 @@ def enter_attempt(execution: Execution, wrappers: Sequence[Wrapper]) -> Outcome 
     try:
         for wrapper in wrappers:
             if (manager := wrapper(execution)) is not None:
-                manager.__enter__()
+                as_plain_manager(manager, "wrap_attempt").__enter__()
                 entered.append(manager)
     except BaseException as error:
         return _raised(execution, error)
@@ -144,16 +177,24 @@ def exit_attempt(execution: Execution, outcome: Outcome, *, is_cancelled: bool) 
     return outcome
 
 
+def as_plain_manager(manager: Any, hook: str) -> contextlib.AbstractContextManager[object]:
+    if not isinstance(manager, contextlib.AbstractContextManager):
+        raise ConfigError(
+            f"a plugin's {hook} returned {type(manager).__name__}, but must return None or a plain "
+            "context manager, even around an `async def`: use @contextlib.contextmanager"
+        )
+    return manager
+
+
 def run_plain(execution: Execution) -> Outcome:
     """Calls a `def`. The caller provides a context of its own for the job."""
     CURRENT.set(execution.job)
     try:
         if not execution._wrappers:
-            return _returned(execution, _call(execution))
+            return _returned(execution, _call_to_the_end(execution))
         value = None  # A wrapper may swallow the exception.
-        with contextlib.ExitStack() as stack:
-            _wrap(stack, execution)
-            value = _call(execution)
+        with _Wrappers(execution):
+            value = _call_to_the_end(execution)
         return _returned(execution, value)
     except BaseException as error:
         return _raised(execution, error)
@@ -168,8 +209,7 @@ async def run_async(
         if timeout is None and not execution._wrappers:
             return _returned(execution, await run(execution))
         value = None
-        with contextlib.ExitStack() as stack:
-            _wrap(stack, execution)
+        with _Wrappers(execution):
             async with asyncio.timeout(timeout) as execution._deadline:
                 value = await run(execution)
         return _returned(execution, value)
@@ -180,49 +220,78 @@ async def run_async(
 
 
 async def await_function(execution: Execution) -> Any:
-    return await _call(execution)
-
-
-def _call(execution: Execution) -> Any:
     args, kwargs = execution.arguments()
-    return execution._task.function(*args, **kwargs)  # type: ignore[misc]
+    value = execution._task.call(*args, **kwargs)
+    if inspect.iscoroutine(value):
+        value = await value
+    return value if type(value) in _FINAL_TYPES else await _to_the_end(value)
 
 
-def _wrap(stack: contextlib.ExitStack, execution: Execution) -> None:
-    for wrapper in execution._wrappers:
-        if (manager := wrapper(execution)) is not None:
-            stack.enter_context(manager)
+def _call_to_the_end(execution: Execution) -> Any:
+    """Calls a `def`, and runs what code of the task its return value still holds."""
+    args, kwargs = execution.arguments()
+    value = execution._task.call(*args, **kwargs)
+    if type(value) in _FINAL_TYPES:
+        return value
+    if inspect.isawaitable(value) or inspect.isasyncgen(value):
+        return execution._run_coroutine(_to_the_end(value))
+    return list(value) if isinstance(value, Iterator) else value
+
+
+async def _to_the_end(value: Any) -> Any:
+    while inspect.isawaitable(value):
+        value = await value
+    if inspect.isasyncgen(value):
+        return [item async for item in value]
+    return list(value) if isinstance(value, Iterator) else value
+
+
+class _Wrappers:
+    """The plugins' `wrap_execution` context managers, as one."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+
+    def __enter__(self) -> None:
+        wrappers = self._execution._wrappers
+        if len(wrappers) == 1:  # A stack would take longer than a short job.
+            self._entered = self._manager_of(wrappers[0])
+            self._entered.__enter__()
+            return
+        with contextlib.ExitStack() as stack:
+            for wrapper in wrappers:
+                stack.enter_context(self._manager_of(wrapper))
+            self._entered = stack.pop_all()
+
+    def _manager_of(self, wrapper: Wrapper) -> contextlib.AbstractContextManager[object]:
+        manager = wrapper(self._execution)
+        return _NO_WRAPPER if manager is None else as_plain_manager(manager, "wrap_execution")
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool | None:
+        try:
+            return self._entered.__exit__(kind, error, trace)
+        except AttributeError:
+            # contextlib assigns to an exception that it passes on, which a frozen one refuses.
+            if error is not None and inspect.isfunction(type(error).__setattr__):
+                return False
+            raise
 
 
 def _returned(execution: Execution, value: Any) -> Outcome:
     if type(value) is Outcome:  # A child process has checked and encoded its result already.
         return value
-    try:
-        result = execution._task.signature.result.dump(value)
-        codec.check_limits(result, "result", execution._max_result_size)
-        if value is not None and type(value) is not str:
-            read_back(result)  # pydantic writes some numbers that nobody could read.
-    except InvalidJob as error:
-        return failure(Reason.INVALID_RESULT, str(error))
-    except InvalidValue as invalid:
-        return failure(Reason.INVALID_RESULT, f"the result does not fit: {invalid}")
-    return _NO_RESULT if value is None else Outcome(msgspec.Raw(result))
+    if execution.job._is_in_fork:
+        _end_fork(SystemExit())
+    return execution._outcome_of_value(value)
 
 
 def _raised(execution: Execution, error: BaseException) -> Outcome:
+    if execution.job._is_in_fork:
+        _end_fork(error)
     if error is execution._refusal:  # Not one that the task got from a submit of its own.
-        return failure(Reason.INVALID_ARGUMENTS, str(error))
+        return execution._outcome_of_refusal()
     _hide_our_frames(error)
-    is_final = False
-    # Whatever an exception's class overrides, its job needs an outcome and its slot must free.
-    with contextlib.suppress(Exception):
-        if isinstance(error, RetryLater):
-            after = RetryLater(error.after).after
-            return Outcome(reason=Reason.EXCEPTION, error=describe(error), retry_after=after)
-        is_final = isinstance(error, (GiveUp, execution._task.retry.give_up_on))
-    return Outcome(
-        reason=Reason.NOT_RETRYABLE if is_final else Reason.EXCEPTION, error=describe(error)
-    )
+    return outcome_of(error, execution._task.retry)
 
 
 def _hide_our_frames(error: BaseException) -> None:
@@ -230,3 +299,21 @@ def _hide_our_frames(error: BaseException) -> None:
     while trace and trace.tb_next and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next
     BaseException.with_traceback(error, trace)
+
+
+def _end_fork(error: BaseException) -> NoReturn:
+    """Exits the child of a task's `os.fork`, which must not go on as a second worker."""
+    code = error.code if isinstance(error, SystemExit) else error
+    with contextlib.suppress(Exception):
+        if not isinstance(code, int | None):
+            traceback.print_exception(error)
+        sys.stdout.flush()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)
+
+
+def _note_fork() -> None:
+    if (job := CURRENT.get(None)) is not None:
+        job._is_in_fork = True
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -12,12 +12,15 @@ import msgspec
 from broker_sched.model.errors import ConfigError, nearest
 from broker_sched.protocol.requests import SyncSchedules
 from broker_sched.settings import Settings
+from broker_sched.tasks.callables import innermost
 from broker_sched.tasks.definition import MAIN_IN_CHILD
 from broker_sched.tasks.registry import Registry, importing
 
 BARE_APP = "broker_sched.bare:app"
 
 _LOADING = ContextVar("broker_sched.loading", default=False)
+_replaced_mains: list[ModuleType] = []
+"""Keeps the module that is running alive."""
 
 
 class BaseApp:
@@ -25,6 +28,8 @@ class BaseApp:
 
     name: str | None
     _registry: Registry
+    _locator: "Locator | None" = None
+    """Where the app says that it is. Otherwise `locate` searches for it."""
 
     @property
     def _settings(self) -> Settings:
@@ -86,8 +91,10 @@ def is_loading() -> bool:
 
 def locate(app: BaseApp) -> Locator | None:
     """Finds the module that holds the app. None if there is none, as in a notebook."""
+    if app._locator is not None:
+        return app._locator
     functions = (task.function for task in app._registry.tasks.values())
-    homes = [function.__module__ for function in functions if function]
+    homes = [innermost(function).__module__ for function in functions if function]
     # If the script defines tasks, only running it again registers them.
     for name in [*sorted(homes, key=lambda home: home != "__main__"), *list(sys.modules)]:
         module = sys.modules.get(name)
@@ -110,7 +117,9 @@ def _import(locator: Locator) -> ModuleType:
     if "." in locator.module:
         module.__spec__ = importlib.util.find_spec(locator.module)
         module.__package__ = locator.module.rpartition(".")[0]
-    sys.modules[MAIN_IN_CHILD] = module
+    # Under both names, or `multiprocessing` would not find the script's functions.
+    _replaced_mains.append(sys.modules["__main__"])
+    sys.modules["__main__"] = sys.modules[MAIN_IN_CHILD] = module
     script = Path(locator.script)
     exec(compile(script.read_bytes(), script, "exec"), vars(module))
     return module

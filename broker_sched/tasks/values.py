@@ -1,6 +1,14 @@
 """Values to and from JSON, following a type hint."""
 
+import enum
+import sys
+import types
+import typing
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import msgspec
 from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
@@ -9,6 +17,9 @@ from broker_sched.model import codec
 
 _CONFIG = ConfigDict(ser_json_inf_nan="strings", ser_json_bytes="base64", val_json_bytes="base64")
 _ALREADY_JSON = (str, int, bool, type(None))
+_LEAVES = (float, bytes, UUID, Decimal, date, datetime, timedelta)
+_FROM_JSON = {"broker_sched": True}
+"""The context in which validators run on a value that has travelled."""
 _HIDDEN = b'"**********"'
 
 
@@ -18,35 +29,79 @@ class InvalidValue(ValueError):
 
 class ValueAdapter:
     def __init__(self, hint: Any) -> None:
-        self._is_any = hint is Any
-        self._as_is: tuple[type, ...] = tuple(t for t in _ALREADY_JSON if hint in (t, Any))
+        self.hint = hint
+        self.is_any = hint is Any
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        members = typing.get_args(hint) if is_union else (hint,)
+        is_simple = all(member is Any or member in _ALREADY_JSON for member in members)
+        self.as_is = tuple(t for t in _ALREADY_JSON if is_simple and {t, Any} & set(members))
+        """The types whose values need no conversion."""
+        named = [member for member in members if member is not type(None)]
+        is_leaf = len(named) == 1 and (named[0] in _LEAVES or isinstance(named[0], enum.EnumType))
+        self.exact_types = (*self.as_is, *members) if is_leaf else self.as_is
+        """The types whose values are sure to arrive as they are."""
         # In a list, because pydantic takes no config for a bare model or dataclass.
         self._adapter: TypeAdapter[list[Any]] = TypeAdapter(list[hint], config=_CONFIG)
         self._adapter.rebuild()
+        self._checker = self._adapter
+        schema = repr(self._adapter.core_schema)
+        self.has_union = "'union'" in schema
+        """Whether even plain JSON data may arrive as another type."""
+        if "'bytes'" in schema:
+            # pydantic would take text for base64 even where it comes from Python.
+            self._checker = TypeAdapter(list[hint])
+        # Our config would have a model's `Base64Bytes` encoded a second time.
+        has_encoded_field = "EncodedBytes" in schema and "'model'" in schema
+        self._writer = self._checker if has_encoded_field else self._adapter
 
     def load(self, data: Any) -> Any:
         """The Python value for decoded JSON."""
-        if self._is_any or type(data) in self._as_is:
+        if self.is_any or type(data) in self.as_is:
             return data
         try:
-            return self._adapter.validate_json(codec.encode([data]), by_alias=True, by_name=True)[0]
+            return self._adapter.validate_json(
+                codec.encode([data]), by_alias=True, by_name=True, context=_FROM_JSON
+            )[0]
         except ValidationError as error:
             raise _invalid_value(error) from None
 
     def dump(self, value: Any) -> bytes:
+        if type(value) not in self.as_is:
+            return self.write(self.check(value))
         try:
-            if type(value) in self._as_is:
-                return codec.encode(value)
-            values = [value] if self._is_any else self._adapter.validate_python([value])
-            # By name: an alias for writing may not be one for reading, and the field would be lost.
-            data = self._adapter.dump_json(values, by_alias=False, round_trip=True)
+            return codec.encode(value)
+        except ValueError as error:
+            raise _not_json(error) from None
+
+    def check(self, value: Any) -> Any:
+        """The value as its hint converts it."""
+        if self.is_any:
+            return value
+        try:
+            return self._checker.validate_python([value])[0]
+        except ValidationError as error:
+            if (evaluated := _without_lazy_text(value)) is not value:
+                return self.check(evaluated)
+            raise _invalid_value(error) from None
+        except (ValueError, RecursionError) as error:
+            raise _not_json(error) from None
+
+    def write(self, checked: Any, exclude: dict[Any, Any] | None = None) -> bytes:
+        """Writes what `check` returned, without the fields in `exclude`."""
+        # By name: an alias for writing may not be one for reading, and the field would be lost.
+        options: dict[str, Any] = {"by_alias": False, "round_trip": True, "fallback": _lazy_text}
+        if exclude:
+            options["exclude"] = {0: exclude}
+        try:
+            data = self._writer.dump_json([checked], **options)
             if _HIDDEN in data:  # pydantic writes stars for a secret, and the task needs the value.
-                plain = self._adapter.dump_python(values, by_alias=False, round_trip=True)
-                data = ANY._adapter.dump_json(_revealed(plain))
+                del options["fallback"]
+                plain = self._adapter.dump_python([checked], **options)
+                data = ANY._adapter.dump_json(_replaced(plain, _revealed), fallback=_lazy_text)
         except ValidationError as error:
             raise _invalid_value(error) from None
         except (ValueError, RecursionError) as error:
-            raise InvalidValue(f"it cannot be written as JSON ({error})") from None
+            raise _not_json(error) from None
         return data[1:-1]
 
     def to_data(self, value: Any) -> Any:
@@ -58,20 +113,56 @@ def read_back(data: bytes) -> Any:
     try:
         return codec.decode(data)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidValue(f"it cannot be written as JSON ({error})") from None
+        raise _not_json(error) from None
 
 
 ANY = ValueAdapter(Any)
 
 
-def _revealed(value: Any) -> Any:
-    if isinstance(value, Secret | SecretStr | SecretBytes):
-        return value.get_secret_value()
+def is_lazy_text(value: object) -> bool:
+    """Whether it is what Django's `gettext_lazy` or `reverse_lazy` returns."""
+    django = sys.modules.get("django.utils.functional")
+    return django is not None and isinstance(value, django.Promise)
+
+
+def _lazy_text(value: object) -> str:
+    if not is_lazy_text(value):
+        raise ValueError(f"JSON has no form for {type(value).__name__}")
+    return str(value)
+
+
+def _without_lazy_text(value: Any) -> Any:
+    """Returns the value itself if it holds no lazy text."""
+    found = []
+
+    def evaluate(leaf: Any) -> Any:
+        if not is_lazy_text(leaf):
+            return leaf
+        found.append(leaf)
+        return str(leaf)
+
+    try:
+        evaluated = _replaced(value, evaluate)
+    except RecursionError:
+        return value
+    return evaluated if found else value
+
+
+def _revealed(leaf: Any) -> Any:
+    return leaf.get_secret_value() if isinstance(leaf, Secret | SecretStr | SecretBytes) else leaf
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts and lists, with `replace` applied to all else."""
     if isinstance(value, dict):
-        return {key: _revealed(item) for key, item in value.items()}
+        return {key: _replaced(item, replace) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_revealed(item) for item in value]
-    return value
+        return [_replaced(item, replace) for item in value]
+    return replace(value)
+
+
+def _not_json(error: Exception) -> InvalidValue:
+    return InvalidValue(f"it cannot be written as JSON ({error})")
 
 
 def _invalid_value(error: ValidationError) -> InvalidValue:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 
 from broker_sched.app import App
 from broker_sched.client.submitting import JobLike, make_job
@@ -10,6 +11,7 @@ from broker_sched.hooks.loading import Plugins
 from broker_sched.model.errors import InvalidJob, nearest
 from broker_sched.model.outcome import Progress
 from broker_sched.model.states import Reason
+from broker_sched.tasks.batches import BatchExecution
 from broker_sched.tasks.context import CurrentJob
 from broker_sched.worker.execute.runners import make_executor
 
@@ -32,6 +34,13 @@ class Attempts:
         task = execution._task
         return make_executor(task.name, str(task.executor), self.plugins.executors())
 
+    def batch_of(self, jobs: list[JobLike], **context: Any) -> BatchExecution:
+        batches = [self.execution_of(job, **context) for job in jobs]
+        members = [each.members[0] for each in batches if isinstance(each, BatchExecution)]
+        if len(members) < len(jobs) or len({member.job.task for member in members}) != 1:
+            raise InvalidJob("a list holds one or more jobs of one batch function")
+        return BatchExecution(members)
+
     def execution_of(
         self,
         given: JobLike,
@@ -40,6 +49,7 @@ class Attempts:
         tick: datetime | None = None,
         cancelled: bool = False,
         on_progress: Callable[[Progress], None] = lambda _: None,
+        shard: tuple[int, int] | None = None,
     ) -> Execution:
         job = make_job(given, {}, self._settings.max_job_size)
         tasks = self._plugin_tasks | self._app_tasks
@@ -54,7 +64,9 @@ class Attempts:
             max_retries=task.retry.max_retries if job.max_retries is None else job.max_retries,
             meta=job.meta or {},
             tick=tick,
+            shard=shard,
             _report=on_progress,
             _is_cancelled=lambda: cancelled,
         )
-        return Execution(task, job, current, self._settings.max_result_size)
+        execution = Execution(task, job, current, self._settings.max_result_size)
+        return execution if task.batch is None else BatchExecution([execution])

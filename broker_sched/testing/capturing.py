@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 from unittest import mock
 
+from broker_sched.client.lending import LendingSession
 from broker_sched.client.session import ClientSession
 from broker_sched.client.submitting import JobMessage, make_job
 from broker_sched.model import codec
@@ -15,9 +16,12 @@ from broker_sched.model.job import DEFAULT_QUEUE, Job, read_job
 from broker_sched.model.outcome import clip
 from broker_sched.model.priority import Priority
 from broker_sched.model.times import read_time
+from broker_sched.protocol.message import Message
 from broker_sched.settings import LARGEST_SIZE
 from broker_sched.task import Task
 from broker_sched.tasks.signature import untyped
+from broker_sched.tasks.values import ANY
+from broker_sched.transactional import inserting
 
 _MOST_SHOWN = 20
 _LONGEST_LINE = 500
@@ -35,6 +39,9 @@ class Capture:
         """Each is a workflow as JSON data, with the run's `id` and `params`."""
         self.cancels: list[dict[str, str]] = []
         """Each has an `id`, or a `task` and a `key`."""
+        self.broadcasts: list[Job] = []
+        self.signals: list[dict[str, Any]] = []
+        """Each has an `id`, a `name`, a `payload` and a `signal_id`."""
         self._patches = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -42,6 +49,12 @@ class Capture:
             mock.patch.multiple(
                 ClientSession, submit=self._submit, request=self._request, cancel=self._cancel
             )
+        )
+        self._patches.enter_context(
+            mock.patch.multiple(LendingSession, submit=self._submit, begin_submit=lambda *_: None)
+        )
+        self._patches.enter_context(
+            mock.patch.multiple(inserting, insert=self._insert, insert_async=self._insert_async)
         )
         return self
 
@@ -66,12 +79,13 @@ class Capture:
     ) -> list[Job]:
         __tracebackhide__ = True
         name = task if isinstance(task, str) else task.name
-        found = list(filter(_matcher(task, name, arguments, fields), self.jobs))
+        sent = self.jobs + self.broadcasts
+        found = list(filter(_matcher(task, name, arguments, fields), sent))
         if len(found) == count:
             return found
         wanted = ", ".join(f"{k}={v!r}" for k, v in (*arguments.items(), *fields.items()))
         matching = set(map(id, found))
-        closest = sorted(self.jobs, key=lambda job: (id(job) not in matching, job.task != name))
+        closest = sorted(sent, key=lambda job: (id(job) not in matching, job.task != name))
         lines = [
             f"expected {'one' if count else 'no'} job of {name!r}"
             f"{wanted and ' with ' + wanted}, but found {len(found)}",
@@ -85,11 +99,24 @@ class Capture:
     async def _submit(self, messages: Sequence[JobMessage]) -> None:
         self.jobs.extend(read_job(message.body, LARGEST_SIZE) for _, message in messages)
 
+    def _insert(self, connection: object, message: Message) -> None:
+        inserting.refuse_engine(connection)
+        self.jobs.append(read_job(message.body, LARGEST_SIZE))
+
+    async def _insert_async(self, connection: object, message: Message) -> None:
+        self._insert(connection, message)
+
     async def _cancel(self, op: str, **pick: str) -> str:
         self.cancels.append(pick)
         return "pending"
 
     async def _request(self, op: str, params: Any, *_: object, **__: object) -> Any:
+        if op == "jobs.broadcast" and isinstance(params, bytes):
+            self.broadcasts.append(job := read_job(params, LARGEST_SIZE))
+            return SimpleNamespace(id=job.id)
+        if op == "jobs.signal":
+            self.signals.append(ANY.to_data(params))
+            return {"id": params.get("id"), "is_repeat": False}
         if op != "runs.submit" or not isinstance(params, bytes):
             raise RequestFailed(
                 f"no server can answer {op} while jobs are captured: run one with run_job, "
@@ -103,6 +130,11 @@ def _matcher(
     task: _Task, name: str, arguments: Mapping[str, Any], fields: dict[str, Any]
 ) -> Callable[[Job], bool]:
     """Refuses a misspelt name, which would let `assert_not_submitted` pass for ever."""
+    if not hasattr(arguments, "items"):
+        raise InvalidJob(
+            "give the task's arguments by name in a dict, as in {'order': 17}, "
+            f"not as {type(arguments).__name__}"
+        )
     signature = untyped(name) if isinstance(task, str) else task._definition.signature
     values = {
         parameter: signature.data_for(parameter, value) for parameter, value in arguments.items()
@@ -114,7 +146,10 @@ def _matcher(
     return lambda job: (
         job.task == name
         and all(_field(job, field) == _field(model, field) for field in fields)
-        and all(signature.value_of(p, job.args, job.kwargs) == v for p, v in values.items())
+        and all(
+            signature.is_same(p, signature.value_of(p, job.args, job.kwargs), v)
+            for p, v in values.items()
+        )
     )
 
 

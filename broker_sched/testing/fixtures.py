@@ -70,6 +70,7 @@ def sched_start(
     def start(app: "App", *, concurrency: int = 8, **settings: Any) -> "App":
         monkeypatch.setattr(app, "_given", app._given | sched_settings | settings)
         monkeypatch.setattr(app, "_made", {})
+        monkeypatch.setattr(app._registry, "is_under_test", True)
         queues.append(app._queues)
         return running.enter_context(app.running(concurrency=concurrency, grace=_GRACE))
 

@@ -14,7 +14,7 @@ from broker_sched.server.operations import LARGEST_REQUEST
 from broker_sched.web.bridge import call
 from broker_sched.web.routes import BASE, ROUTES, Route
 
-_JSON_PARAMS = ("limit", "wait", "window", "results")
+_JSON_PARAMS = ("limit", "wait", "window", "results", "repairs")
 # In a URL, the unescaped "+" of a time's offset arrives as a space.
 _SPACE_BEFORE_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
 _FIELDS = codec.Reader(dict[str, msgspec.Raw], "request")
@@ -41,7 +41,11 @@ def _query_params(request: Request) -> dict[str, Any]:
         may_be_empty = name in ("task", "error_type") and request.url.path.endswith("/dead")
         if not text and not may_be_empty:
             continue
-        if name == "ids":
+        if name.startswith("meta[") and name.endswith("]"):
+            params.setdefault("meta", {})[name[5:-1]] = text
+        elif name == "meta":
+            raise RequestFailed("in a URL, a filter on meta is like meta[tenant]=17")
+        elif name == "ids":
             params.setdefault(name, []).append(text)
         elif name in ("since", "until"):
             params[name] = _SPACE_BEFORE_OFFSET.sub(r"\1+\2", text.strip())

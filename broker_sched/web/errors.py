@@ -22,7 +22,7 @@ STATUSES = {
     "unavailable": 503,
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
-_ERROR_PATH = re.compile(r" - at `\$\.?([^`]*)`")
+FIELD_PATH = re.compile(r" - at `\$\.?([^`]*)`")
 _NAMED_FIELD = re.compile(r"(?:unknown|required) field ['`]([^'`]*)")
 # Our own checks begin with the name of their field.
 _FIELD_NAMES = "|".join({*Job.__struct_fields__, *Schedule.__struct_fields__})
@@ -67,7 +67,7 @@ def error_response(request: Request, error: Exception) -> Response:
 
 def _field(message: str) -> str | None:
     """Finds in an error message the path of the invalid field, such as `jobs[2].task`."""
-    path_match = _ERROR_PATH.search(message)
+    path_match = FIELD_PATH.search(message)
     name_match = _NAMED_FIELD.search(message) or _LEADING_FIELD.search(message)
     path = path_match[1] if path_match else ""
     name = name_match[1] if name_match else ""

@@ -22,6 +22,8 @@ def listen(settings: Settings) -> socket.socket | None:
         )
     if settings.api_read_token is not None and settings.api_token is None:
         raise ConfigError(f"{PREFIX}API_READ_TOKEN guards nothing until {PREFIX}API_TOKEN is set")
+    if settings.api_read_token is not None and settings.api_read_token == settings.api_token:
+        log.warning("%sAPI_READ_TOKEN equals API_TOKEN, so its holders can change anything", PREFIX)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=1024)

@@ -26,7 +26,8 @@ async def openapi() -> Response:
 
 @functools.cache
 def document() -> Schema:
-    structs = [struct for op in OPERATIONS.values() for struct in (op.params, op.result)]
+    routed = [OPERATIONS[route.op] for route in ROUTES]
+    structs = [struct for op in routed for struct in (op.params, op.result)]
     _, schemas = msgspec.json.schema_components(
         [*structs, Refused, TimedCall, TimedCallStatus], ref_template="#/components/schemas/{name}"
     )
@@ -52,6 +53,9 @@ def document() -> Schema:
     }
 
 
+_IN_BRACKETS: dict[str, Any] = {"style": "deepObject", "explode": True}
+
+
 def _describe_route(route: Route, schemas: Schema) -> Schema:
     spec = OPERATIONS[route.op]
     params_schema = schemas[spec.params.__name__]
@@ -71,7 +75,10 @@ def _describe_route(route: Route, schemas: Schema) -> Schema:
         "responses": _responses(route.status, spec.result),
     }
     if not route.has_body:
-        parameters += [{"name": n, "in": "query", "schema": s} for n, s in fields.items()]
+        parameters += [
+            {"name": n, "in": "query", "schema": s} | (_IN_BRACKETS if n == "meta" else {})
+            for n, s in fields.items()
+        ]
     elif fields:
         if route.body_param:
             body = fields[route.body_param]

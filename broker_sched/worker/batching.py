@@ -10,14 +10,18 @@ from collections.abc import Callable
 
 from broker_sched.amqp.acks import Acks
 from broker_sched.amqp.publisher import Publisher
+from broker_sched.amqp.sizes import TooLarge
 from broker_sched.amqp.topology import Names
 from broker_sched.loops import BackgroundTasks
 from broker_sched.model import codec
 from broker_sched.protocol.events import Event, pack_events
-from broker_sched.protocol.message import Message, persistent
+from broker_sched.protocol.message import ALWAYS_FITS, Message, persistent
 from broker_sched.worker.delivery import Delivery
 
-_MAX_EVENT_BYTES = 512 * 1024
+_MAX_EVENT_BYTES = ALWAYS_FITS - 4096
+"""The most that the events of one message take, which leaves room for the worker's name."""
+LARGE_EVENT_BYTES = 96 * 1024
+"""An event with a larger result may not fit into a message of that size."""
 _MAX_UNCONFIRMED_BATCHES = 100
 
 
@@ -46,29 +50,42 @@ class BatchPublisher:
 
     def add(self, delivery: Delivery, event: Event | None, messages: list[Message]) -> None:
         """Publishes the event and the messages soon, and then acknowledges the delivery."""
+        if event is not None:
+            self.add_event(event)  # First, since it may begin a new batch.
         self._deliveries.append(delivery)
         self._messages += messages
-        if event is None:
+        if not self._is_flush_scheduled:
             self._flush_soon()
-        else:
-            self.add_event(event)
 
     def add_event(self, event: Event) -> None:
         """Publishes an event soon. That alone acknowledges no delivery."""
         encoded = codec.encode(event)
-        self._events.append(encoded)
-        self._event_bytes += len(encoded)
-        if self._event_bytes >= _MAX_EVENT_BYTES:
+        if self._event_bytes + len(encoded) > _MAX_EVENT_BYTES:
             self.flush()
-        elif not self._is_flush_scheduled:
+        self._events.append(encoded)
+        self._event_bytes += len(encoded) + 1
+        if not self._is_flush_scheduled:
             self._flush_soon()
+
+    def try_event(self, event: Event, on_answer: Callable[[TooLarge | None], None]) -> None:
+        """Publishes a large event by itself, and then says whether the broker has refused it."""
+
+        async def publish() -> None:
+            try:
+                await self._publisher.send([self._message_of([codec.encode(event)])])
+            except TooLarge as refusal:
+                on_answer(refusal)
+            else:
+                on_answer(None)
+            self.flush()  # Now, so that `finish` waits for what follows.
+
+        self._unconfirmed.start(publish())
 
     def flush(self) -> None:
         """Starts to publish the current batch, with all of its events in one message."""
         if self._events:
-            body = pack_events(self._worker_name, self._events)
-            self._messages.insert(0, persistent(self._names.events, "", body))
-        if self._messages:
+            self._messages.insert(0, self._message_of(self._events))
+        if self._messages or self._deliveries:
             self._unconfirmed.start(self._publish_and_ack(self._messages, self._deliveries))
         self._begin_batch()
 
@@ -85,6 +102,9 @@ class BatchPublisher:
             return False
         return True
 
+    def _message_of(self, events: list[bytes]) -> Message:
+        return persistent(self._names.events, "", pack_events(self._worker_name, events))
+
     def _begin_batch(self) -> None:
         self._events: list[bytes] = []
         self._messages: list[Message] = []
@@ -93,19 +113,28 @@ class BatchPublisher:
         self._is_flush_scheduled = False
 
     def _flush_soon(self) -> None:
-        if not self._is_flush_scheduled:
-            self._is_flush_scheduled = True
-            asyncio.get_running_loop().call_soon(self.flush)
+        self._is_flush_scheduled = True
+        asyncio.get_running_loop().call_soon(self.flush)
 
     async def _publish_and_ack(self, messages: list[Message], deliveries: list[Delivery]) -> None:
-        await self._publisher.send([m for m in messages if m.exchange != self._names.dead])
+        send = self._publisher.send_what_fits
+        too_large = await send([m for m in messages if m.exchange != self._names.dead])
         # Only after its event, which has the error. Two queues keep no order between them.
-        await self._publisher.send([m for m in messages if m.exchange == self._names.dead])
+        too_large += await send([m for m in messages if m.exchange == self._names.dead])
+        refused = {d for d in deliveries for message in too_large if message.body is d.body}
+        for delivery in list(refused):  # A foreign queue may have nowhere to dead-letter to.
+            letter = delivery.smaller_dead_letter(self._names.dead)
+            if letter is not None and not await send([letter]):
+                refused.remove(delivery)
         # After a lost connection, one batch can hold deliveries of several channels.
         tags_by_channel: defaultdict[Acks[Delivery], list[int]] = defaultdict(list)
         for delivery in deliveries:
             delivery.is_settled = True
-            tags_by_channel[delivery.acks].append(delivery.tag)
+            if delivery in refused:
+                # The limit was lowered after the job's submit. The broker can still dead-letter it.
+                delivery.acks.reject(delivery.tag)
+            else:
+                tags_by_channel[delivery.acks].append(delivery.tag)
         for acks, tags in tags_by_channel.items():
             acks.ack(tags)
         self._on_ack()

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
+from broker_sched.amqp import ladder
 from broker_sched.model.errors import InvalidJob, nearest
 from broker_sched.model.job import needs_admission
 from broker_sched.model.limits import Permit
@@ -30,6 +31,7 @@ RUN_ALONE_FROM = 3
 REFUSE_FROM = 6
 """Workers kept dying while the job ran alone, so the job is the cause."""
 
+_CLOCK_TOLERANCE = 0.1
 _SHORTEST_UNKNOWN_WAIT_MS = 1_000
 _LONGEST_UNKNOWN_WAIT_MS = 10_000
 
@@ -51,10 +53,20 @@ class PassToServer(msgspec.Struct, frozen=True):
 
     permits: list[Permit]
     """The permits that the server must grant first."""
+    fair_key: str = ""
+    """The value by which the job takes turns, unless the server has it already."""
 
 
 class HandBack(msgspec.Struct, frozen=True):
-    """Put the job into its queue again, with its suspect count raised."""
+    """Put the job into its queue again, with its restart count raised."""
+
+    is_suspect: bool = True
+
+
+class WaitLonger(msgspec.Struct, frozen=True):
+    """Put a retry that has come before its time into the ladder again."""
+
+    seconds: float
 
 
 class Refuse(msgspec.Struct, frozen=True):
@@ -63,7 +75,7 @@ class Refuse(msgspec.Struct, frozen=True):
     outcome: Outcome
 
 
-Decision = Start | PassToServer | HandBack | Refuse
+Decision = Start | PassToServer | HandBack | WaitLonger | Refuse
 
 START = Start()
 START_ISOLATED = Start(isolated=True)
@@ -72,7 +84,7 @@ START_ALONE = Start(isolated=True, alone=True)
 
 def on_arrival(
     delivery: Delivery, problem: InvalidJob | None, now: float
-) -> PassToServer | Refuse | None:
+) -> PassToServer | WaitLonger | Refuse | None:
     """Stops a job that no worker may run now. Returns None if the job is runnable.
 
     `problem` is why the message is no valid job, if it is not.
@@ -84,14 +96,28 @@ def on_arrival(
     assert job is not None
     permits = None
     if task is not None and task.limits and not delivery.job_headers.granted:
-        permits = task.permits_for(job)
+        permits = task.permits_for(job, has_started=bool(delivery.job_headers.has_started))
+
+    fair_key, needs_turn = "", False
+    if not delivery.job_headers.turn:
+        needs_turn = bool(delivery.job_headers.fair)
+        if task is not None and task.fair_by and not (needs_turn or delivery.is_from_inbox):
+            fair_key, needs_turn = task.fair_key_for(job), True
 
     if needs_admission(job) and not delivery.job_headers.admitted:
-        return PassToServer(permits or [])
+        return PassToServer(permits or [], fair_key)
+    if delivery.stretch is not None and delivery.is_anonymous:  # It needs an id that lasts.
+        return PassToServer(permits or [], fair_key)
     if outcome := delivery.cancelled_or_expired(now):
         return Refuse(outcome)
-    if permits:
-        return PassToServer(permits)
+    ready_ms = delivery.job_headers.ready_ms
+    if ready_ms and (left := ready_ms / 1000 - now) > _CLOCK_TOLERANCE:
+        # The broker has cut the wait short. Or a clock is off, which must cost one wait at most.
+        wait = min(left, ladder.intended_wait(delivery.properties.headers or {}))
+        if wait:
+            return WaitLonger(wait)
+    if permits or needs_turn:
+        return PassToServer(permits or [], fair_key)
     return None
 
 
@@ -104,6 +130,8 @@ def on_runnable(
     """
     if is_suspect:
         return HandBack()
+    if delivery.stretch is not None and delivery.is_redelivered:
+        return HandBack(is_suspect=False)  # With the same counts it would pass for a duplicate.
     if delivery.task is None:
         assert delivery.job is not None
         name = delivery.job.task
@@ -131,6 +159,7 @@ class Ending(enum.Enum):
     DEAD_LETTER = enum.auto()
     DROP_CANCELLED = enum.auto()
     DROP_EXPIRED = enum.auto()
+    DROP_SKIPPED = enum.auto()
 
 
 def on_outcome(delivery: Delivery, outcome: Outcome, unknown_task_timeout_ms: int) -> Ending:
@@ -141,29 +170,39 @@ def on_outcome(delivery: Delivery, outcome: Outcome, unknown_task_timeout_ms: in
         return Ending.DROP_CANCELLED
     if reason is None:
         return Ending.SUCCEED
+    if reason is Reason.CANCELLED:  # A durable function has cleaned up.
+        return Ending.DROP_CANCELLED
     if reason is Reason.EXPIRED:
         return Ending.DROP_EXPIRED
-    if reason is Reason.UNKNOWN_TASK and delivery.job_headers.unknown_ms < unknown_task_timeout_ms:
+    if reason is Reason.NOT_NEEDED:
+        return Ending.DROP_SKIPPED
+    needs_newer_worker = reason is Reason.UNKNOWN_TASK or outcome.needs_newer_worker
+    if needs_newer_worker and delivery.job_headers.unknown_ms < unknown_task_timeout_ms:
         return Ending.WAIT_FOR_NEWER_WORKER
     # Only a job that ran is retried. One that was refused for its crashes has had its chances.
     can_retry = reason in RETRIED_REASONS and delivery.started_at is not None
-    if can_retry and delivery.job_headers.attempt <= delivery.max_retries:
+    has_retry_left = can_retry and delivery.job_headers.attempt <= delivery.max_retries
+    if has_retry_left or (can_retry and not outcome.spends_retry):
         return Ending.RETRY
     return Ending.DEAD_LETTER
 
 
-def headers_for_retry(headers: JobHeaders, reason: Reason | None, retry_at: float) -> JobHeaders:
-    """The headers of the next attempt, which holds no permits yet.
+def headers_for_retry(headers: JobHeaders, outcome: Outcome, retry_at: float) -> JobHeaders:
+    """The headers of the next attempt, which has no permits and no turn yet.
 
     After a crash an isolated job stays isolated. It need not run alone, since the worker survived.
     """
     return replace(
         headers,
         attempt=headers.attempt + 1,
-        suspect=min(headers.suspect, ISOLATE_FROM) if reason is Reason.CRASHED else 0,
+        suspect=min(headers.suspect, ISOLATE_FROM) if outcome.reason is Reason.CRASHED else 0,
+        spared=headers.spared + (not outcome.spends_retry),
         restarts=0,
         unknown_ms=0,
         granted=0,
+        turn=0,
+        gathered=0,
+        unbatched=headers.unbatched or int(outcome.is_shared),
         ready_ms=int(retry_at * 1000),
     )
 

@@ -13,11 +13,13 @@ import time
 
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.outcome import CANCELLED
+from broker_sched.model.times import to_seconds
+from broker_sched.protocol.notices import CANCEL_STRETCH, STOP_STRETCH
 from broker_sched.tasks.registry import Registry
 from broker_sched.worker import decide
 from broker_sched.worker.consume.isolation import CrashIsolation, Redeliveries
 from broker_sched.worker.consume.prefetch import PrefetchPolicy
-from broker_sched.worker.decide import Decision, HandBack, PassToServer, Refuse, Start
+from broker_sched.worker.decide import Decision, HandBack, PassToServer, Refuse, Start, WaitLonger
 from broker_sched.worker.delivery import Delivery
 from broker_sched.worker.execute.runners import Runners
 from broker_sched.worker.execute.slots import Slots
@@ -64,11 +66,15 @@ class JobLifecycle:
                     isolation.run_alone(delivery)
                 else:
                     self._slots.add(delivery)
-            case PassToServer(permits):
-                self._settler.pass_to_server(delivery, permits)
+            case PassToServer(permits, fair_key):
+                self._settler.pass_to_server(delivery, permits, fair_key)
+            case HandBack(is_suspect=False):
+                self._settler.hand_back(delivery)
             case HandBack():
                 isolation.pause_until_settled(delivery)
                 self._settler.hand_back(delivery, is_suspect=True)
+            case WaitLonger(seconds):
+                self._settler.wait_longer(delivery, seconds)
             case Refuse(outcome):
                 self._settler.settle(delivery, outcome, delivery.picked_at)
 
@@ -87,7 +93,7 @@ class JobLifecycle:
     # While a job waits or runs
 
     def report_running(self) -> None:
-        """Sends an event for each running job that is new or has made progress.
+        """Sends an event for each running job that is new, has made progress or has logged.
 
         The worker calls this at intervals, and not when a job starts, so that a short job needs
         one event and not two.
@@ -95,28 +101,48 @@ class JobLifecycle:
         batches = self._settler.batches
         if batches.is_backed_up:
             return  # Progress must not pile up while the broker is away or blocks.
+        now = time.time()
         for delivery in self._slots.running():
             has_news = not delivery.updates or delivery.progress is not delivery.reported_progress
-            if has_news and delivery.may_show_as_running:
+            is_log_due = delivery.is_log_due(now)
+            if (has_news or is_log_due) and delivery.may_show_as_running:
                 delivery.reported_progress = delivery.progress
-                batches.add_event(delivery.running_event())
+                event = delivery.running_event()
+                event.log = delivery.log_to_report() if is_log_due else None
+                batches.add_event(event)
                 delivery.updates += 1
 
     def apply_cancels(self) -> None:
         """Interrupts the running jobs that a notice has cancelled, and drops the waiting ones."""
+        was_cancelled = {work for work in self._slots.work() if work.is_cancelled}
         for delivery in self._slots.waiting() + self._slots.running():
-            if not delivery.is_cancelled and self._notices.has_cancelled(delivery):
-                delivery.is_cancelled = True
-                delivery.runner.cancel(delivery)
+            self._apply_notices(delivery)
+        for work in self._slots.work():
+            if work.is_cancelled and work not in was_cancelled:
+                work.runner.cancel(work)
         for delivery in self._slots.withdraw(lambda waiting: waiting.is_cancelled):
             self._settler.settle(delivery, CANCELLED, time.time())
+
+    def _apply_notices(self, delivery: Delivery) -> None:
+        if delivery.task is None and delivery.job_headers.has_started:
+            return  # A worker that has the function lets it clean up.
+        if (stretch := delivery.stretch) is None:
+            delivery.is_cancelled = delivery.is_cancelled or self._notices.has_cancelled(delivery)
+            return
+        # A durable function is neither dropped nor interrupted, so that it can clean up.
+        notice = self._notices.about_stretch(stretch.id)
+        stretch.is_cancelled |= notice == CANCEL_STRETCH or self._notices.has_cancelled(delivery)
+        if notice == STOP_STRETCH:
+            delivery.lose_stretch()
 
     def _decide(self, delivery: Delivery, problem: InvalidJob | None) -> Decision:
         """Gathers the facts that the pure functions need, and asks those."""
         tasks = self._registry.tasks
         if delivery.job is not None:
             delivery.task = tasks.get(delivery.job.task)
-            delivery.is_cancelled = self._notices.has_cancelled(delivery)
+            if delivery.task is not None and delivery.task.is_durable:
+                delivery.begin_stretch()
+            self._apply_notices(delivery)
         if (decision := decide.on_arrival(delivery, problem, time.time())) is not None:
             return decision
         is_suspect = False
@@ -131,3 +157,10 @@ class JobLifecycle:
         delivery.timeout = delivery.job.timeout or delivery.task.timeout
         executor = delivery.task.executor_for(delivery.timeout)
         delivery.runner = self._runners.pick(executor, isolate=isolate)
+        if (batch := delivery.task.batch) is not None:
+            is_single = isolate or delivery.job_headers.unbatched or delivery.is_from_inbox
+            delivery.batch_size = 1 if is_single else batch.size
+            # A job that has had its turn keeps another key's job out of the queue while it waits.
+            if not (is_single or delivery.job_headers.gathered or delivery.job_headers.turn):
+                delivery.waiting_since += to_seconds(batch.wait) or 0
+                delivery.gathers_until = delivery.waiting_since

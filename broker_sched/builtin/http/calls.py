@@ -21,7 +21,7 @@ from broker_sched.hooks import mask
 
 LARGEST_BODY = 64 * 1024
 LONGEST_RETRY_AFTER = 104_857.5
-"""The most seconds that `RetryLater` takes."""
+"""About 29 hours. Another site must not be able to hold a job back for years."""
 
 _MASK = "***"
 _SHORTEST_SECRET = 6

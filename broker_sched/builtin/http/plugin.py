@@ -1,4 +1,4 @@
-"""The task `http.request`, and its executor. httpx is imported with the first such job."""
+"""The task `http.request`, and its executor. Only a worker that may call a host loads httpx."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -49,17 +49,22 @@ class HttpExecutor:
     async def start(self, worker: WorkerInfo) -> None:
         self._allowed_hosts = worker.setting("http_allow_hosts")
         self._caller: Caller | None = None
+        if self._allowed_hosts:  # Now, since that takes up to a second and a call may be timed.
+            self._caller = self._make_caller()
 
     async def run(self, execution: Execution) -> Any:
         args, kwargs = execution.arguments()
         if self._caller is None:
             with execution.untimed():
-                from broker_sched.builtin.http import calls
-
-                calls.silence_httpx_in(_TASK)
-                self._caller = calls.Caller(self._allowed_hosts)
+                self._caller = self._make_caller()
         return await self._caller.call(execution.job.id, *args, **kwargs)
 
     async def stop(self) -> None:
         if self._caller is not None:
             await self._caller.aclose()
+
+    def _make_caller(self) -> "Caller":
+        from broker_sched.builtin.http import calls
+
+        calls.silence_httpx_in(_TASK)
+        return calls.Caller(self._allowed_hosts)

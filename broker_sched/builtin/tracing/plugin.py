@@ -5,7 +5,7 @@ import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from broker_sched.hooks import Execution, Publish, Run, Tick, hookimpl
+from broker_sched.hooks import Execution, Publish, Run, Tick, WorkerInfo, hookimpl
 
 if TYPE_CHECKING:
     from broker_sched.builtin.tracing.spans import Spans
@@ -16,10 +16,22 @@ _SWITCHES = (
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
 )
 
+_worker: WorkerInfo | None = None
+_activated: "Spans | None" = None
+"""Kept, since the global provider can be set only once, and looking for it slows a short job."""
+
 
 @hookimpl
 def activate(role: str) -> bool:
-    return find_spans(service=f"broker-sched-{role}") is not None
+    global _activated
+    _activated = find_spans(service=f"broker-sched-{role}")
+    return _activated is not None
+
+
+@hookimpl
+def on_worker_start(worker: WorkerInfo) -> None:
+    global _worker
+    _worker = worker
 
 
 @hookimpl(tryfirst=True)
@@ -36,13 +48,13 @@ def request_headers() -> dict[str, str] | None:
 
 @hookimpl(tryfirst=True)
 def wrap_attempt(execution: Execution) -> AbstractContextManager[None] | None:
-    spans = find_spans()
-    return spans.attempt(execution) if spans else None
+    spans = _activated or find_spans()
+    return spans.attempt(execution, _worker) if spans else None
 
 
 @hookimpl(tryfirst=True)
 def wrap_execution(execution: Execution) -> AbstractContextManager[None] | None:
-    spans = find_spans()
+    spans = _activated or find_spans()
     return spans.task(execution) if spans else None
 
 

@@ -9,9 +9,9 @@ from importlib.metadata import entry_points
 from opentelemetry import trace
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from broker_sched import ConfigError
+from broker_sched.builtin.tracing.exporting import PacedProcessor
 from broker_sched.builtin.tracing.spans import Spans
 
 log = logging.getLogger("broker_sched")
@@ -66,11 +66,11 @@ def _from_environment(service: str) -> TracerProvider | None:
     return provider
 
 
-def _processor(name: str) -> BatchSpanProcessor:
+def _processor(name: str) -> PacedProcessor:
     known = entry_points(group="opentelemetry_traces_exporter")
     if name in known.names:
         try:
-            return BatchSpanProcessor(known[name].load()())
+            return PacedProcessor(known[name].load()())
         except Exception as error:
             raise ConfigError(f"the OTEL_* variables do not suit {name}: {error}") from None
     if name == _OTLP["grpc"]:

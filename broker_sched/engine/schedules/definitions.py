@@ -1,5 +1,6 @@
 """Creates, changes and removes schedules, and fires their ticks on request."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,15 +12,15 @@ from broker_sched.model import codec
 from broker_sched.model import schedule as rules
 from broker_sched.model.continuation import SCHEDULE, subject
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.schedule import MOST_TICKS, Schedule
+from broker_sched.model.schedule import MOST_TICKS, TIMINGS, Schedule
 from broker_sched.protocol.requests import Backfill, EditSchedule
-from broker_sched.store.queries import schedules, set_aside
+from broker_sched.store.queries import schedules, set_aside, stuck
 from broker_sched.store.queries.schedules import Advance, ScheduleRow, read_schedule
 from broker_sched.store.sql import Connection, Row
 
-_TIMING = ("cron", "every", "after_each")
 _SCHEDULE = codec.Reader(Schedule, "schedule")
 _ROOM_FOR_TICK_ID = 200
+_MARGIN = 5
 
 
 def put(work: UnitOfWork, wanted: Sequence[Schedule], app: str | None = None) -> int:
@@ -50,11 +51,14 @@ def put(work: UnitOfWork, wanted: Sequence[Schedule], app: str | None = None) ->
 def edit(work: UnitOfWork, params: EditSchedule) -> None:
     """Changes some fields. Setting one of several alternatives clears the others."""
     fields: dict[str, Any] = codec.decode(schedules.get(work.connection, params.name).spec)
-    for alternatives in (_TIMING, ("job", "workflow")):
+    for alternatives in (TIMINGS, ("job", "workflow")):
         if params.changes.keys() & alternatives:
             fields = {name: value for name, value in fields.items() if name not in alternatives}
+    if "workflow" in params.changes:
+        fields.pop("broadcast", None)
     if params.changes.keys() & {"every", "after_each"}:
         fields.pop("timezone", None)
+        fields.pop("dialect", None)
     edited = codec.encode(fields | params.changes | {"name": params.name})
     put(work, [rules.check(_SCHEDULE.read(edited, work.max_job_size))])
 
@@ -136,6 +140,26 @@ def pull_back(work: UnitOfWork, row: Row, margin: float) -> bool:
     return bool(is_too_late)
 
 
+def realign(work: UnitOfWork, after_name: str) -> tuple[list[Advance], str | None]:
+    """Moves the next times that release 0.1 computed from a cron expression that it misread.
+
+    It handles a page of schedules. It returns the moves, and where the next page begins.
+    """
+    rows = stuck.schedules_due_after(work.connection, -1, after_name)
+    moves = []
+    for row in rows:
+        with contextlib.suppress(ValueError):  # The clock sets a faulty schedule aside.
+            schedule = read_schedule(row.spec)
+            if schedule.cron is not None and rules.cron_of(schedule).was_misread:
+                # With a margin, since another server may just have fired the last tick.
+                is_tick = rules.next_tick(schedule, row.next_at - 1) == row.next_at
+                if not is_tick or row.next_at > rules.next_tick(schedule, work.now + _MARGIN):
+                    next_at = rules.next_tick(schedule, min(row.next_at, work.now))
+                    moves.append(Advance(row.name, work.wake_clock_at(next_at)))
+    schedules.advance(work.connection, moves)
+    return moves, rows[-1].name if rows else None
+
+
 def _check_owner(stored: Row, app: str | None) -> None:
     """An app may replace only its own schedules. An operator may replace any."""
     if app is not None and stored.app != app:
@@ -148,7 +172,7 @@ def _check_owner(stored: Row, app: str | None) -> None:
 
 
 def _timing(schedule: Schedule) -> list[Any]:
-    return [getattr(schedule, name) for name in (*_TIMING, "timezone")]
+    return [getattr(schedule, name) for name in (*TIMINGS, "timezone", "dialect")]
 
 
 def _first_tick(work: UnitOfWork, schedule: Schedule) -> float | None:

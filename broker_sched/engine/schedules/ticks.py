@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from broker_sched.engine import cancel
+from broker_sched.engine import broadcasts, cancel
 from broker_sched.engine.isolation import isolate
 from broker_sched.engine.transitions import apply
 from broker_sched.engine.unit_of_work import UnitOfWork
@@ -29,7 +29,7 @@ from broker_sched.model.states import Reason, State
 from broker_sched.model.times import iso_time
 from broker_sched.protocol.headers import read_traceparent
 from broker_sched.protocol.requests import PickJob
-from broker_sched.store.queries import jobs, schedules, set_aside
+from broker_sched.store.queries import jobs, schedules, set_aside, workers
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.queries.schedules import Advance, TickState, read_schedule
 from broker_sched.store.rows import PendingJob
@@ -99,7 +99,7 @@ def fire_some_past(
     work: UnitOfWork, schedule: Schedule, times: Sequence[float]
 ) -> tuple[list[str], Sequence[float]]:
     """Fires the first past ticks. Returns the ids of the new ones, and all the times it took."""
-    is_simple = schedule.workflow is None and schedule.overlap == ALLOW
+    is_simple = schedule.run_name is None and schedule.overlap == ALLOW
     fitting = work.budget.slice_bytes // len(codec.encode(schedule))
     taken = times[: max(min(work.budget.slice_rows // (1 if is_simple else 25), fitting), 1)]
     return fire(work, [Tick(schedule, at) for at in taken], are_past=True), taken
@@ -243,11 +243,11 @@ def _cancel(work: UnitOfWork, its_id: str) -> None:
 def _record_unstarted(work: UnitOfWork, tick: Tick, state: State) -> None:
     """Gives a skipped or waiting tick its job or run, which can be awaited or cancelled."""
     is_skipped = state is State.SKIPPED
-    if tick.schedule.workflow is not None:
+    if tick.schedule.run_name is not None:
         stored_runs.insert(
             work.connection,
             id=tick.id,
-            name=tick.schedule.workflow.name,
+            name=tick.schedule.run_name,
             schedule=tick.schedule.name,
             tick=tick.at,
             state=str(state),
@@ -266,7 +266,7 @@ def _record_unstarted(work: UnitOfWork, tick: Tick, state: State) -> None:
 
 
 def _start(work: UnitOfWork, ticks: Sequence[Tick]) -> None:
-    started = [_job_of(work, tick) for tick in ticks if tick.schedule.job is not None]
+    started = [_job_of(work, tick) for tick in ticks if tick.schedule.run_name is None]
     if work.plugins.watch("before_tick"):
         for job in started:
             job.traceparent = _traceparent_from_plugins(work, job)
@@ -277,6 +277,18 @@ def _start(work: UnitOfWork, ticks: Sequence[Tick]) -> None:
             data = replace(template, id=tick.id, params=params)
             runs.submit(work, preparing.plan(data), schedule=tick.schedule.name, tick=tick.at)
             work.budget.spend(len(data.steps))
+        elif tick.schedule.broadcast:
+            _broadcast(work, tick)
+
+
+def _broadcast(work: UnitOfWork, tick: Tick) -> None:
+    assert tick.schedule.job is not None
+    job = replace(tick.schedule.job, id=tick.id)
+    plan = broadcasts.plan(job, workers.live(work.connection, work.now))
+    runs.submit(work, plan, schedule=tick.schedule.name, tick=tick.at)
+    work.budget.spend(len(plan.data.steps))
+    if not plan.slices:
+        runs.end(work, stored_runs.get(work.connection, tick.id), State.SKIPPED)
 
 
 def _job_of(work: UnitOfWork, tick: Tick) -> PendingJob:
@@ -289,6 +301,12 @@ def _job_of(work: UnitOfWork, tick: Tick) -> PendingJob:
 
 
 def _traceparent_from_plugins(work: UnitOfWork, job: PendingJob) -> str | None:
-    subject = subjects.Tick(id=job.id, schedule=str(job.schedule), task=job.task, queue=job.queue)
+    subject = subjects.Tick(
+        id=job.id,
+        schedule=str(job.schedule),
+        task=job.task,
+        queue=job.queue,
+        exchange=work.names.route,
+    )
     work.plugins.tell("before_tick", subject)
     return read_traceparent(subject.traceparent)

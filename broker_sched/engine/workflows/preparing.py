@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -13,7 +13,7 @@ from broker_sched.model import codec, workflow
 from broker_sched.model.continuation import Continuation, Kind, of_run
 from broker_sched.model.states import State
 from broker_sched.model.transitions import HOLD, RESUME
-from broker_sched.model.workflow import WorkflowData
+from broker_sched.model.workflow import StoredStep, WorkflowData
 from broker_sched.store.queries import runs, steps
 from broker_sched.store.queries.steps import Countdown, NewStep
 from broker_sched.store.sql import Row, chunks
@@ -36,7 +36,8 @@ def plan(data: WorkflowData, steps_per_slice: int = _STEPS_PER_SLICE) -> Plan:
     def new_steps() -> Iterator[NewStep]:
         for position, (name, step) in enumerate(data.steps.items()):
             level = graph.levels[name]
-            yield NewStep(name, position, level, graph.parents[name], graph.children[name], step)
+            spec = cast(StoredStep, step)  # It is only written here, and read back as one.
+            yield NewStep(name, position, level, graph.parents[name], graph.children[name], spec)
 
     parts = chunks(list(new_steps()), steps_per_slice)
     return Plan(data, [zlib.compress(codec.encode(part), 1) for part in parts])

@@ -17,7 +17,7 @@ from broker_sched.model.states import State
 from broker_sched.model.times import moment
 from broker_sched.model.workflow import job_id
 from broker_sched.protocol.headers import read_traceparent
-from broker_sched.store.queries import continuations, jobs, runs
+from broker_sched.store.queries import continuations, jobs, runs, schedules
 from broker_sched.store.queries import steps as stored_steps
 from broker_sched.store.queries.steps import FanOut
 from broker_sched.store.sql import Connection, Row
@@ -59,6 +59,7 @@ def submit(
         submitted_at=work.now,
         meta=codec.encode(data.meta),
         params=codec.encode(data.params),
+        forbids_resume=not data.resumable,
         **_trace_columns(work, run_id, data.name, schedule, traceparent),
     )
     work.todo += [
@@ -105,6 +106,7 @@ def begin(work: UnitOfWork, run: Row, continuation: Continuation) -> None:
 def end(work: UnitOfWork, run: Row, state: State) -> None:
     runs.update(work.connection, run.id, state=str(state), finished_at=work.now)
     work.finished_ids.append(run.id)
+    work.runs_to_close.append(run.id)
     work.ended_runs.append(runs.get(work.connection, run.id))
     if run.schedule is not None:
         note_tick_ended(work, run.schedule, run.tick)
@@ -128,6 +130,7 @@ def resume(work: UnitOfWork, run_id: str) -> None:
     run = runs.get(connection, run_id)
     if run.state == State.SUCCEEDED:
         return
+    refuse_if_not_resumable(run)
     if not run.open_steps and not stored_steps.in_range(connection, run_id, 0, 1):
         raise RequestFailed(f"run {run_id!r} is a tick that has not started", "conflict")
     if run.state == State.RUNNING or runs.has_unfinished_jobs(connection, run_id):
@@ -149,7 +152,15 @@ def resume(work: UnitOfWork, run_id: str) -> None:
         generation=run.generation + 1,
         **_trace_columns(work, run_id, run.name, run.schedule, run.traceparent),
     )
+    if run.schedule is not None:
+        schedules.restart_tick(connection, run.schedule, run.tick)
     work.todo.append(of_run(Kind.REOPEN_STEPS, runs.get(connection, run_id)))
+
+
+def refuse_if_not_resumable(run: Row) -> None:
+    if run.forbids_resume:
+        cause = f"workflow {run.name!r} forbids resuming run {run.id!r}: submit a new run instead"
+        raise RequestFailed(cause, "conflict")
 
 
 def as_hook_subject(run: Row) -> Run:

@@ -1,5 +1,7 @@
 """Builds the job of a step: its arguments from its parents' results, and its links to them."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from broker_sched.amqp.forwarding import pack_properties
@@ -8,7 +10,16 @@ from broker_sched.model import codec, workflow
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import Job
 from broker_sched.model.states import Reason
-from broker_sched.model.workflow import OUTCOME, PARAM, RESULT, Step, job_id
+from broker_sched.model.workflow import (
+    FIELD,
+    LITERAL,
+    OUTCOME,
+    PARAM,
+    RESULT,
+    Step,
+    StoredStep,
+    job_id,
+)
 from broker_sched.protocol.headers import MOST_LINKS, JobHeaders, span_id
 from broker_sched.protocol.message import JSON
 from broker_sched.settings import MIB
@@ -34,7 +45,7 @@ def placeholder(
     work: UnitOfWork, run: Row, name: str, step: Step, item: int | None = None
 ) -> PendingJob:
     """The job of a step or item without its body, which needs the parents' results."""
-    return PendingJob.of(
+    job = PendingJob.of(
         step,
         job_id(run.id, name, item),
         work.now,
@@ -45,6 +56,9 @@ def placeholder(
         tick=run.tick,
         traceparent=run.traceparent,
     )
+    if isinstance(step, StoredStep) and step.inbox is not None:
+        job.queue, job.shard = step.inbox, step.shard
+    return job
 
 
 def build(
@@ -65,6 +79,10 @@ def resolve_arguments(work: UnitOfWork, run: Row, step: Step) -> Arguments:
     most_bytes = work.max_job_size + (LARGEST_GATHER if step.for_each is not None else 0)
     result_ids = [job_id(run.id, name) for kind, name in references if kind == RESULT]
     results = _results_within(work, result_ids, most_bytes)
+    field_ids = {job_id(run.id, name) for kind, name in references if kind == FIELD}
+    if field_ids:
+        results |= _results_within(work, list(field_ids), LARGEST_GATHER)
+    decoded = functools.cache(lambda name: codec.decode(results.get(job_id(run.id, name), b"null")))
     outcome_ids = {job_id(run.id, name) for kind, name in references if kind == OUTCOME}
     outcomes = {row.id: _outcome(row) for row in steps.outcomes(work.connection, outcome_ids)}
     takes_params = any(kind == PARAM for kind, _ in references)
@@ -73,15 +91,31 @@ def resolve_arguments(work: UnitOfWork, run: Row, step: Step) -> Arguments:
     def look_up(kind: str, name: str) -> Any:
         if kind == PARAM:
             return params[name]
-        if kind == RESULT:
-            return codec.decode(results.get(job_id(run.id, name), b"null"))
+        if kind in (RESULT, FIELD):
+            return decoded(name)
         return outcomes.get(job_id(run.id, name))
 
+    if field_ids:
+        _measure_fields(step, look_up, most_bytes)
     return Arguments(
         args=workflow.substitute(step.args, look_up),
         kwargs={name: workflow.substitute(value, look_up) for name, value in step.kwargs.items()},
         for_each=workflow.substitute(step.for_each, look_up),
     )
+
+
+def _measure_fields(step: Step, look_up: Callable[[str, str], Any], most_bytes: int) -> None:
+    """Stops at the limit, since a small step can name a large field any number of times."""
+    left: list[Any] = [step.args, list(step.kwargs.values()), step.for_each]
+    size = 0
+    while left:
+        value = left.pop()
+        if type(value) is dict and list(value) == [FIELD]:
+            size += len(codec.encode(workflow.substitute(value, look_up)))
+            if size > most_bytes:
+                raise too_large(most_bytes)
+        elif type(value) is list or (type(value) is dict and list(value) != [LITERAL]):
+            left += value.values() if type(value) is dict else value
 
 
 def too_large(most_bytes: int) -> InvalidJob:

@@ -23,6 +23,7 @@ from broker_sched.store.sql import Row
 
 _UPSTREAM_FAILED = failure(Reason.UPSTREAM_FAILED, "a step before it did not succeed")
 _NOT_NEEDED = failure(Reason.NOT_NEEDED, "no step before it failed")
+_AFTER_SKIP = failure(Reason.NOT_NEEDED, "a step before it was not needed")
 
 
 class EndedJob(NamedTuple):
@@ -104,7 +105,7 @@ def tell_children(work: UnitOfWork, run: Row, continuation: Continuation) -> Non
         work.todo.append(continuation.then(cursor=end))
     work.budget.spend(len(ended_parents))
 
-    countdowns, ready, after_failure, not_needed = [], [], [], []
+    countdowns, ready, after_failure, after_skip, not_needed = [], [], [], [], []
     for child in steps.undecided(connection, run.id, ended_parents):
         countdown, runs = _count_down(child, ended_parents[child.name])
         countdowns.append(countdown)
@@ -114,11 +115,14 @@ def tell_children(work: UnitOfWork, run: Row, continuation: Continuation) -> Non
             ready.append(child.name)
         elif countdown.saw_failure:
             after_failure.append(child.name)
+        elif child.runs_when == SUCCEEDED:
+            after_skip.append(child.name)
         else:
             not_needed.append(child.name)
     steps.save_countdowns(connection, run.id, countdowns)
 
     _skip(work, run, after_failure, _UPSTREAM_FAILED)
+    _skip(work, run, after_skip, _AFTER_SKIP)
     _skip(work, run, not_needed, _NOT_NEEDED)
     _start(work, run, ready)
 

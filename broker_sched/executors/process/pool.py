@@ -9,11 +9,19 @@ import threading
 import msgspec
 
 from broker_sched import processes
-from broker_sched.executors.process.frames import ChildReply, ChildRequest, Setup, encode
+from broker_sched.executors.process.frames import (
+    CANCEL,
+    ChildJob,
+    ChildReply,
+    ChildRequest,
+    Setup,
+    encode,
+)
 from broker_sched.hooks import Execution, WorkerInfo
 from broker_sched.model.outcome import Outcome, failure
 from broker_sched.model.states import Reason
-from broker_sched.settings import MIB
+from broker_sched.tasks.batches import BatchExecution
+from broker_sched.tasks.context import CANCEL_POLL_SECONDS, Stretch
 
 NOT_IMPORTABLE = (
     "a child process cannot import the app: assign it to a module-level variable in a file"
@@ -92,8 +100,9 @@ class _Child:
 
     async def prepare(self, setup: Setup) -> Outcome | None:
         """Has the child load the app. Returns what went wrong, if it could not."""
+        # The child checks the size of each result, and one frame has those of a whole batch.
         self._reader, self._writer = await asyncio.open_connection(
-            sock=self._socket, limit=32 * MIB
+            sock=self._socket, limit=sys.maxsize
         )
         self._writer.write(encode(setup))
         return (await self._receive()).outcome
@@ -102,21 +111,27 @@ class _Child:
         assert self._writer is not None
         self.is_ready = False
         job = execution.job
-        request = ChildRequest(
-            job=execution._job,
-            id=job.id,
-            queue=job.queue,
-            number=job.attempt,
-            max_retries=job.max_retries,
-            tick=job.tick,
-            headers=execution.headers,
-        )
+        members = execution.members if isinstance(execution, BatchExecution) else [execution]
+        request = ChildRequest(list(map(_as_frame, members)), execution._task.batch is not None)
         self._writer.write(encode(request))
-        while (reply := await self._receive()).outcome is None:
-            if reply.progress is not None:
-                job._report(reply.progress)
+        with contextlib.ExitStack() as stack:
+            while (reply := await self._receive()).outcome is None:
+                if reply.progress is not None:
+                    job._report(reply.progress)
+                if reply.logged is not None and job._log is not None:
+                    job._log(reply.logged)
+                if reply.has_claimed and job._stretch is not None:
+                    job._stretch.note_claimed()
+                    stack.callback(asyncio.create_task(self._pass_cancel_on(job._stretch)).cancel)
+                job._count_wait(reply.waits)
         self.is_ready = True
         return reply.outcome
+
+    async def _pass_cancel_on(self, stretch: Stretch) -> None:
+        assert self._writer is not None
+        while not stretch.is_cancelled:
+            await asyncio.sleep(CANCEL_POLL_SECONDS)
+        self._writer.write(CANCEL)
 
     async def stop(self) -> None:
         """Closes the child's input, which makes it run the stop hooks and exit."""
@@ -143,3 +158,18 @@ class _Child:
         processes.kill_group(self._process)
         with contextlib.suppress(RuntimeError):  # The loop may have closed.
             self._loop.call_soon_threadsafe(self.ended.set_result, code)
+
+
+def _as_frame(execution: Execution) -> ChildJob:
+    job = execution.job
+    return ChildJob(
+        job=execution._job,
+        id=job.id,
+        queue=job.queue,
+        number=job.attempt,
+        max_retries=job.max_retries,
+        tick=job.tick,
+        shard=job.shard,
+        headers=execution.headers,
+        stretch=job._stretch,
+    )

@@ -16,7 +16,7 @@ from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.protocol.message import Message
 from broker_sched.protocol.requests import AsidePage, ChangeAside, Changed, ListAside
 from broker_sched.server.batch_consumer import Arrival
-from broker_sched.server.operations.context import Context, log_change
+from broker_sched.server.operations.context import Context
 from broker_sched.server.services import tracker_records
 from broker_sched.store.database import StoreUnavailable
 from broker_sched.store.queries import set_aside
@@ -60,7 +60,7 @@ async def _chosen(context: Context, params: ChangeAside) -> Collection[str]:
 
 async def _finish(context: Context, verb: str, done: list[str]) -> Changed:
     await _sweep_queue(context, set(done))
-    log_change("entries that were set aside %s: %d", verb, len(done))
+    await context.audit("entries that were set aside %s: %d: %s", verb, len(done), done[:50])
     return Changed(len(done))
 
 

@@ -7,9 +7,9 @@ from broker_sched.engine.notices import set_queue_paused
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.job import read_queue_name
 from broker_sched.protocol.fleet import QueueStatus
-from broker_sched.protocol.requests import Nothing, PickByName, Queues
+from broker_sched.protocol.requests import Backlogs, Nothing, PickByName, Queues
 from broker_sched.server.operations import workers
-from broker_sched.server.operations.context import Context, log_change
+from broker_sched.server.operations.context import Context
 from broker_sched.store.queries import notices
 
 _MOST_QUEUES = 1000
@@ -19,6 +19,11 @@ _NOTICE_TIMEOUT = 3
 async def list_(context: Context, params: Nothing) -> Queues:
     await context.try_to_catch_up()
     return Queues(await _statuses(context, None))
+
+
+async def backlogs(context: Context, params: Nothing) -> Backlogs:
+    await context.try_to_catch_up()
+    return Backlogs(await context.counts.backlogs.get())
 
 
 async def pause(context: Context, params: PickByName) -> QueueStatus:
@@ -37,7 +42,7 @@ async def _set_paused(context: Context, params: PickByName, is_paused: bool) -> 
     if context.broker is None:
         raise ConnectionLost("the server is not connected, so it cannot tell the workers")
     await context.transactions.run(set_queue_paused, name, is_paused)
-    log_change("%s queue %r", "paused" if is_paused else "resumed", name)
+    await context.audit("%s queue %r", "paused" if is_paused else "resumed", name)
     try:
         await asyncio.wait_for(context.until_relayed(), _NOTICE_TIMEOUT)
     except TimeoutError:

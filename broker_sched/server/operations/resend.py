@@ -13,13 +13,14 @@ from broker_sched.engine.bulk import CHUNK_SIZE
 from broker_sched.engine.resend import resend_some
 from broker_sched.model import codec
 from broker_sched.model.states import Reason, State
+from broker_sched.protocol.fleet import HEARTBEAT_SECONDS
 from broker_sched.protocol.requests import Changed, ResendJobs
 from broker_sched.server.operations import bulk
-from broker_sched.server.operations.context import Context, log_change
-from broker_sched.store.queries import lost_jobs
+from broker_sched.server.operations.context import Context
+from broker_sched.store.queries import lost_jobs, workers
 from broker_sched.store.sql import chunks
 
-# A worker starts or hands back what it has fetched within about a second.
+# A worker starts or hands back what it has fetched within about a second, unless it is for a batch.
 _WATCH_SECONDS = 2
 
 
@@ -30,13 +31,17 @@ async def resend_lost(context: Context, params: ResendJobs) -> Changed:
         lambda connection: lost_jobs.expected_in_queues(connection, params, now)
     )
     queues = expected.keys() if params.force else await _empty_queues(context, expected)
+    gathering = set() if params.force else await _gathering_in(context, queues)
     await context.catch_up_or_refuse()
     total = 0
     for queue in queues:
         for chunk in chunks(expected[queue].items(), CHUNK_SIZE):
-            snapshot = dict(chunk)
+            rows = await context.database.read(lost_jobs.unchanged_since, dict(chunk))
+            snapshot = {
+                row.seq: expected[queue][row.seq] for row in rows if row.id not in gathering
+            }
             if params.dry_run:
-                total += len(await context.database.read(lost_jobs.unchanged_since, snapshot))
+                total += len(snapshot)
                 continue
             while count := await context.transactions.run(resend_some, snapshot):
                 total += count
@@ -46,7 +51,9 @@ async def resend_lost(context: Context, params: ResendJobs) -> Changed:
             await bulk.change_all(context, bulk.REPLAY, ended, [State.FAILED], logs=False)
         ).count
     if not params.dry_run:
-        log_change("jobs resent: %d, matching %.500s", total, codec.encode(params).decode())
+        await context.audit(
+            "jobs resent: %d, matching %.500s", total, codec.encode(params).decode()
+        )
     return Changed(total)
 
 
@@ -57,3 +64,14 @@ async def _empty_queues(context: Context, queues: Collection[str]) -> list[str]:
         queues = [queue for queue in queues if depths.get(context.names.queue(queue)) == 0]
         await asyncio.sleep(pause if queues else 0)
     return list(queues)
+
+
+async def _gathering_in(context: Context, queues: Collection[str]) -> set[str]:
+    """The ids of the jobs that wait in a worker for a batch, by heartbeats from after the watch."""
+    fleet = await context.database.read(workers.live, time.time())
+    if not any(beat.gathering is not None and set(queues) & set(beat.queues) for beat in fleet):
+        return set()
+    await asyncio.sleep(HEARTBEAT_SECONDS - _WATCH_SECONDS + 1)
+    await context.try_to_hear_workers()
+    fleet = await context.database.read(workers.live, time.time())
+    return {job_id for beat in fleet for job_id in beat.gathering or ()}

@@ -11,18 +11,23 @@ from broker_sched.model.errors import RequestFailed
 from broker_sched.model.status import RunStatus, RunSummary
 from broker_sched.protocol.headers import traceparent_in
 from broker_sched.protocol.requests import Cancelled, GetRun, ListRuns, PickRun, RunPage
-from broker_sched.server.operations.context import CALLER, Context, log_change
+from broker_sched.server.operations.context import CALLER, Context
 from broker_sched.store.queries import run_status, set_aside
 from broker_sched.store.queries import runs as stored_runs
 from broker_sched.store.sql import Connection
 
 
 async def submit(context: Context, params: workflow.WorkflowData) -> RunSummary:
-    plan = await asyncio.to_thread(preparing.plan, params)
+    return await start(context, await asyncio.to_thread(preparing.plan, params))
+
+
+async def start(context: Context, plan: preparing.Plan) -> RunSummary:
+    params = plan.data
     if params.id is not None and len(plan.slices) > 1:  # The transaction checks only the first.
         await context.database.read_slowly(runs.refuse_taken_ids, params.id, params.steps)
     parent = traceparent_in(CALLER.get().headers)
     run_id = await context.transactions.run(runs.submit, plan, traceparent=parent)
+    await context.audit_if_by_person("started run %r of %r", run_id, params.name)
     return await _summary_once_prepared(context, run_id)
 
 
@@ -43,14 +48,14 @@ async def list_(context: Context, params: ListRuns) -> RunPage:
 async def cancel(context: Context, params: PickRun) -> Cancelled:
     await context.try_to_catch_up(2)
     answer = await context.transactions.run(cancel_run, params.id)
-    log_change("cancel of run %r: %s", params.id, answer.outcome)
+    await context.audit("cancel of run %r: %s", params.id, answer.outcome)
     return answer
 
 
 async def resume(context: Context, params: PickRun) -> RunSummary:
     await context.try_to_catch_up(2)
     await context.transactions.run(runs.resume, params.id)
-    log_change("resumed run %r", params.id)
+    await context.audit("resumed run %r", params.id)
     return await _summary_once_prepared(context, params.id)
 
 

@@ -4,8 +4,11 @@ import asyncio
 import time
 
 from broker_sched.engine.schedules import definitions
+from broker_sched.model import codec
 from broker_sched.model.errors import RequestFailed
-from broker_sched.model.schedule import Schedule, ScheduleStatus, check
+from broker_sched.model.masking import mask
+from broker_sched.model.schedule import Schedule, ScheduleStatus, check, warning_of
+from broker_sched.model.times import iso_time
 from broker_sched.protocol.requests import (
     Backfill,
     Changed,
@@ -17,7 +20,7 @@ from broker_sched.protocol.requests import (
     SyncSchedules,
     Ticked,
 )
-from broker_sched.server.operations.context import Context, log_change
+from broker_sched.server.operations.context import Context, log
 from broker_sched.store.queries import schedules
 from broker_sched.store.sql import chunks
 
@@ -31,7 +34,9 @@ async def put(context: Context, params: Schedule) -> ScheduleStatus:
 
 async def edit(context: Context, params: EditSchedule) -> ScheduleStatus:
     await context.transactions.run(definitions.edit, params)
-    return await _log_and_get(context, "edited", params.name)
+    changes = codec.encode(mask(codec.decode(codec.encode(params.changes)))).decode()
+    await context.audit("edited schedule %r: %.1000s", params.name, changes)
+    return await get(context, PickByName(params.name))
 
 
 async def get(context: Context, params: PickByName) -> ScheduleStatus:
@@ -54,7 +59,7 @@ async def resume(context: Context, params: PickByName) -> ScheduleStatus:
 
 async def trigger(context: Context, params: PickByName) -> Ticked:
     ids = await context.transactions.run(definitions.trigger, params.name)
-    log_change("triggered schedule %r", params.name)
+    await context.audit("triggered schedule %r", params.name)
     return Ticked(ids)
 
 
@@ -67,13 +72,13 @@ async def backfill(context: Context, params: Backfill) -> Ticked:
         new, count = await context.transactions.run(definitions.backfill, params.name, times)
         ids += new
         del times[:count]
-    log_change("backfilled schedule %r; new ticks: %d", params.name, len(ids))
+    await context.audit("backfilled schedule %r; new ticks: %d", params.name, len(ids))
     return Ticked(ids)
 
 
 async def remove(context: Context, params: PickByName) -> Changed:
     await context.transactions.run(definitions.remove, params.name)
-    log_change("removed schedule %r", params.name)
+    await context.audit("removed schedule %r", params.name)
     return Changed(1)
 
 
@@ -81,7 +86,11 @@ async def sync(context: Context, params: SyncSchedules) -> Synced:
     if len({schedule.name for schedule in params.schedules}) < len(params.schedules):
         raise RequestFailed("two schedules have the same name")
     checked = await asyncio.to_thread(lambda: [check(schedule) for schedule in params.schedules])
-    return await sync_checked(context, SyncSchedules(params.app, checked))
+    done = await sync_checked(context, SyncSchedules(params.app, checked))
+    if done.changed or done.removed:
+        what = "synced the schedules of app %r: %d changed, %d removed"
+        await context.audit(what, params.app, done.changed, done.removed)
+    return done
 
 
 async def sync_checked(context: Context, params: SyncSchedules) -> Synced:
@@ -92,9 +101,25 @@ async def sync_checked(context: Context, params: SyncSchedules) -> Synced:
     changed = 0
     for some in chunks(params.schedules, _SCHEDULES_AT_ONCE):
         changed += await context.transactions.run(definitions.put, some, params.app)
+    for schedule in params.schedules:
+        if warning := warning_of(schedule):
+            log.warning("schedule %r: %s", schedule.name, warning)
     return Synced(changed=changed, removed=len(gone))
 
 
+async def realign_corrected(context: Context) -> None:
+    """Has each stored next time follow today's reading of its cron expression."""
+    after: str | None = ""
+    while after is not None:
+        moves, after = await context.transactions.run(definitions.realign, after)
+        for move in moves:
+            log.warning(
+                "schedule %r: release 0.1 misread its cron expression, so its next tick is now %s",
+                move.name,
+                iso_time(move.next_at or 0),
+            )
+
+
 async def _log_and_get(context: Context, verb: str, name: str) -> ScheduleStatus:
-    log_change("%s schedule %r", verb, name)
+    await context.audit("%s schedule %r", verb, name)
     return await get(context, PickByName(name))

@@ -1,7 +1,6 @@
 """The operations `server.*`."""
 
 import asyncio
-import contextlib
 import time
 
 from broker_sched.hooks.loading import version
@@ -19,11 +18,14 @@ async def get(context: Context, params: Nothing) -> ServerStatus:
     names = context.names
     depths = await context.depths([names.tracker, names.aside])
     set_aside, refusing = depths.get(names.aside), []
-    with contextlib.suppress(StoreUnavailable, TimeoutError):  # It must answer during an outage.
+    database_problem = context.database.failure
+    try:  # It must answer during an outage.
         async with asyncio.timeout(1):
             received, others = await context.database.read(count_set_aside)
             refusing = await context.database.read(refusing_destinations)
             set_aside = max(set_aside or 0, received) + others
+    except (StoreUnavailable, TimeoutError) as error:
+        database_problem = str(error) or "it has not answered within a second"
     return ServerStatus(
         name=context.name,
         version=version(),
@@ -37,6 +39,8 @@ async def get(context: Context, params: Nothing) -> ServerStatus:
         stalls=context.health.stalls(),
         refusing=refusing,
         repairs={str(kind): count for kind, count in context.repairs.items()},
+        broker_problem=context.broker_watch.problem,
+        database_problem=database_problem,
     )
 
 

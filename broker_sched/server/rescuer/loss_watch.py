@@ -10,9 +10,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from broker_sched.amqp.publisher import Publisher
 from broker_sched.protocol.fleet import HEARTBEAT_SECONDS, Heartbeat
-from broker_sched.protocol.message import Message
 from broker_sched.server.broker_session import BrokerSession
 from broker_sched.server.operations.context import Context
 from broker_sched.store.queries import outbox, workers
@@ -27,16 +25,15 @@ class Proof(NamedTuple):
     queues: set[str]
     """The queues in which a job that has not moved is lost, unless it is running."""
     running: set[str]
-    """The ids of the jobs that some worker was running meanwhile."""
+    """The ids of the jobs that some worker was running meanwhile, or gathering for a batch."""
 
 
 class LossWatch:
     """Make it before you read the jobs that you suspect."""
 
-    def __init__(self, context: Context, broker: BrokerSession, publisher: Publisher) -> None:
+    def __init__(self, context: Context, broker: BrokerSession) -> None:
         self._context = context
         self._broker = broker
-        self._publisher = publisher
 
     async def empty_queues(self, queues: Iterable[str]) -> set[str]:
         return set(await self._consumers_of_empty(queues))
@@ -45,14 +42,14 @@ class LossWatch:
         """Watches the queues. Raises `TimeoutError` if the broker or the tracker is held up."""
         began = time.time()
         proof = Proof(set(queues), set())
-        await self._check_that_workers_can_report()
+        await self.check_that_workers_can_report()
         for queue in queues:
             if await self._context.database.read(outbox.has_unsent, queue, began):
                 proof.queues.discard(queue)
         for _ in range(_WATCH_SECONDS):
             await self._look(proof)
             await asyncio.sleep(1)
-        await self._check_that_workers_can_report()
+        await self.check_that_workers_can_report()
         await asyncio.wait_for(self._broker.tracker.catch_up(), _TIMEOUT)
         for beat, seen_at in await self._look(proof):
             is_fresh = seen_at > began + HEARTBEAT_SECONDS
@@ -67,7 +64,7 @@ class LossWatch:
         beats = await self._context.database.read(workers.latest_heartbeats)
         for beat, seen_at in beats:
             if time.time() < seen_at + _WATCH_SECONDS:
-                proof.running.update(beat.running)
+                proof.running.update(beat.running, beat.gathering or ())
                 proof.queues.difference_update(_may_hold_back(beat))
                 for queue in consumers.keys() & beat.queues:
                     consumers[queue] -= 1
@@ -81,10 +78,9 @@ class LossWatch:
         found = await self._broker.inspect(names, seconds=_TIMEOUT)
         return {names[name]: each.consumers for name, each in found.items() if not each.messages}
 
-    async def _check_that_workers_can_report(self) -> None:
+    async def check_that_workers_can_report(self) -> None:
         """During an alarm a worker cannot even say that it holds jobs that it has finished."""
-        probe = Message(self._context.names.peers, "", b"", {}, best_effort=True)
-        await asyncio.wait_for(self._publisher.send([probe]), _TIMEOUT)
+        await asyncio.wait_for(self._context.broker_watch.probe(), _TIMEOUT)
 
 
 def _may_hold_back(beat: Heartbeat) -> list[str]:

@@ -7,16 +7,17 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from broker_sched.amqp.errors import ConnectionLost
-from broker_sched.amqp.publisher import Publisher
-from broker_sched.engine import rescue
+from broker_sched.engine import broadcasts, rescue
 from broker_sched.engine.bulk import CHUNK_SIZE
 from broker_sched.engine.rescue import Repair
 from broker_sched.loops import all_of
+from broker_sched.model.broadcast import INBOX
+from broker_sched.protocol.fleet import HEARTBEAT_SECONDS, LOST_AFTER
 from broker_sched.server.operations.context import Context
 from broker_sched.server.rescuer import broker_marker
 from broker_sched.server.rescuer.loss_watch import LossWatch
 from broker_sched.store.database import StoreUnavailable
-from broker_sched.store.queries import lost_jobs, stuck, workers
+from broker_sched.store.queries import audit, lost_jobs, shards, stuck, workers
 from broker_sched.store.sql import Connection, chunks
 
 log = logging.getLogger("broker_sched.server")
@@ -30,9 +31,12 @@ _MOST_QUEUES = 1000
 
 _MEANINGS = {
     Repair.RESENT_JOB: "jobs sent again, since the broker was wiped",
+    Repair.RESENT_FUNCTION: "durable functions sent again, since their only message was dropped",
     Repair.LOST_JOB: "jobs ended as lost, since no queue or worker has them (see `dead list`)",
     Repair.CONFIRMED_CANCEL: "cancels made final, since no queue or worker has their jobs",
     Repair.UNHELD_JOB: "running jobs now shown as queued, since their worker does not have them",
+    Repair.ORPHANED_SHARD: "shards of broadcasts ended, since their worker is gone",
+    Repair.UNDELIVERED_SHARD: "shards of broadcasts sent again, since their worker lacks them",
     Repair.LEAKED_PERMIT: "permits freed, since their attempts are over",
     Repair.IDLE_LIMIT: "limits served again, since jobs waited beside free permits",
     Repair.MISSING_WAIT_QUEUE: "wait queues made anew",
@@ -46,17 +50,17 @@ _MEANINGS = {
 
 
 class Rescuer:
-    def __init__(self, context: Context, publisher: Publisher) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._database = context.database
         self._transactions = context.transactions
-        self._publisher = publisher
         self._last_queue = ""
 
     async def run(self) -> None:
         await all_of(
             self._repeat(self._repair_store),
             self._repeat(self._settle_lost_jobs),
+            self._repeat(self._settle_stranded_shards),
             self._follow_the_clock(),
         )
 
@@ -77,7 +81,7 @@ class Rescuer:
     async def _run_check(self, check: rescue.Check) -> None:
         while found := await self._database.read_slowly(check.find):
             count = await self._transactions.run(check.mend, found)
-            self._report(check.repair, count)
+            await self._report(check.repair, count)
             has_more = check.is_sliced
             while has_more:
                 has_more = await self._transactions.run(check.mend, found) > 0
@@ -90,12 +94,12 @@ class Rescuer:
             lost_jobs.queue_names, self._last_queue, _MOST_QUEUES
         )
         self._last_queue = names[-1] if len(names) == _MOST_QUEUES else ""
-        return names
+        return [name for name in names if not name.startswith(INBOX)]
 
     async def _settle_lost_jobs(self) -> None:
         if (broker := self._context.broker) is None or not broker.is_marker_checked:
             return
-        watch = LossWatch(self._context, broker, self._publisher)
+        watch = LossWatch(self._context, broker)
         wiped_at = await self._database.read(broker_marker.wiped_at)
         queues = await watch.empty_queues(await self._next_queues())
         expected = await self._database.read_slowly(
@@ -113,7 +117,7 @@ class Rescuer:
 
         for chunk in chunks(unlisted.items(), CHUNK_SIZE):
             count = await self._transactions.run(rescue.requeue_unheld, dict(chunk), proof.running)
-            self._report(Repair.UNHELD_JOB, count)
+            await self._report(Repair.UNHELD_JOB, count)
         for queue in proof.queues:
             total = rescue.Repairs()
             for chunk in chunks(expected[queue].items(), CHUNK_SIZE):
@@ -122,7 +126,36 @@ class Rescuer:
                 ):
                     total += done
             for repair, count in total.items():
-                self._report(repair, count, f" in queue {queue!r}")
+                await self._report(repair, count, f" in queue {queue!r}")
+
+    async def _settle_stranded_shards(self) -> None:
+        """A shard must look stranded before and after a time in which workers can be heard."""
+        broker = self._context.broker
+        if broker is None or time.time() < broker.connected_at + LOST_AFTER:
+            return
+        before = await self._database.read_slowly(shards.stranded, time.time())
+        if not any(before):
+            return
+        watch = LossWatch(self._context, broker)
+        await watch.check_that_workers_can_report()
+        await asyncio.sleep(HEARTBEAT_SECONDS + 1)
+        await watch.check_that_workers_can_report()
+        after = await self._database.read_slowly(shards.stranded, time.time())
+        await asyncio.wait_for(broker.tracker.catch_up(), LOST_AFTER)
+        for repair, mend, earlier, snapshot in (
+            (Repair.ORPHANED_SHARD, broadcasts.end_orphaned, before.orphaned, after.orphaned),
+            (
+                Repair.UNDELIVERED_SHARD,
+                broadcasts.resend_undelivered,
+                before.undelivered,
+                after.undelivered,
+            ),
+        ):
+            for chunk in chunks(earlier.keys() & snapshot.keys(), CHUNK_SIZE):
+                while count := await self._transactions.run(
+                    mend, {seq: snapshot[seq] for seq in chunk}
+                ):
+                    await self._report(repair, count)
 
     async def _outlast_a_moment(
         self, expected: dict[str, dict[int, int]], unlisted: dict[int, int]
@@ -156,12 +189,15 @@ class Rescuer:
             total += count
         while count := await self._transactions.run(rescue.pull_back_permits_and_leases):
             total += count
-        self._report(Repair.FUTURE_TIME, total)
+        await self._report(Repair.FUTURE_TIME, total)
 
-    def _report(self, repair: Repair, count: int, where: str = "") -> None:
+    async def _report(self, repair: Repair, count: int, where: str = "") -> None:
         if count:
             log.warning("the rescuer repaired%s: %s: %d", where, _MEANINGS[repair], count)
             self._context.repairs[repair] += count
+            change = f"{_MEANINGS[repair]}: {count:,}{where}"
+            source = f"the rescuer of {self._context.name}"
+            await self._database.write(audit.add, source, change, is_repair=True)
 
 
 @contextlib.contextmanager

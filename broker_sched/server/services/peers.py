@@ -1,6 +1,7 @@
 """What servers on one PostgreSQL database tell each other. Losing any of it only costs time."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -8,14 +9,17 @@ from typing import Any
 import msgspec
 
 from broker_sched.amqp.connection import Channel
+from broker_sched.amqp.errors import ConnectionLost
 from broker_sched.amqp.publisher import Publisher
 from broker_sched.amqp.topology import Names
 from broker_sched.loops import BackgroundTasks, wait_for
 from broker_sched.model import codec
-from broker_sched.protocol.message import Message
+from broker_sched.protocol.message import ALWAYS_FITS, Message
 from broker_sched.store.sql import chunks
 
 _MOST_UNCONFIRMED = 100
+_MOST_CHARACTERS = ALWAYS_FITS // 6
+"""Of the ids in one message. A character takes up to six bytes in JSON."""
 
 
 class _PeerMessage(msgspec.Struct, omit_defaults=True):
@@ -65,7 +69,8 @@ class Peers:
 
     def announce_finished(self, ids: Sequence[str]) -> None:
         if len(self._tasks) < _MOST_UNCONFIRMED:
-            for chunk in chunks(ids, 10_000):
+            size = _MOST_CHARACTERS // (max(map(len, ids), default=0) + 10)
+            for chunk in chunks(ids, size):
                 self._tasks.start(self._broadcast(_PeerMessage(self._name, chunk)))
 
     async def flush_others(self) -> int:
@@ -106,8 +111,9 @@ class Peers:
             has_new_answer.set()
 
     async def _answer(self, question: str) -> None:
-        await self._flush_tracker()
-        await self._broadcast(_PeerMessage(self._name, answer=question))
+        with contextlib.suppress(ConnectionLost):  # The asker then no longer counts this server.
+            await self._flush_tracker()
+            await self._broadcast(_PeerMessage(self._name, answer=question))
 
     async def _broadcast(self, message: _PeerMessage) -> None:
         await self._publisher.send(

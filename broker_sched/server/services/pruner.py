@@ -1,4 +1,4 @@
-"""Removes old rows: final jobs and runs, statistics, workers and notices."""
+"""Removes old rows: final jobs and runs, statistics, workers, notices and the audit log."""
 
 import asyncio
 import functools
@@ -11,7 +11,7 @@ from broker_sched.protocol.notices import KEPT_SECONDS
 from broker_sched.server.transactions import Transactions
 from broker_sched.settings import Settings
 from broker_sched.store.database import BadData, Database, until_available
-from broker_sched.store.queries import stats, workers
+from broker_sched.store.queries import audit, journals, stats, task_stats, tickets, turns, workers
 from broker_sched.store.queries.notices import Subject
 from broker_sched.store.sql import Connection
 
@@ -27,7 +27,11 @@ async def prune_old_rows(
             for state in FINAL_STATES:
                 age = settings.dead_retention if state is State.FAILED else settings.retention
                 await _prune_jobs(transactions, state, ended_before=time.time() - age)
-            while await until_available(lambda: database.write(_prune_stats_and_workers)):
+            while await until_available(lambda: database.write(_prune_other_rows)):
+                pass
+            while await until_available(
+                lambda: database.write(journals.remove_some_discarded, 1000)
+            ):
                 pass
         except BadData as error:
             log.error("old rows cannot be removed: %s", error)
@@ -52,6 +56,14 @@ async def _prune_jobs(transactions: Transactions, state: State, ended_before: fl
         pass
 
 
-def _prune_stats_and_workers(connection: Connection) -> int:
-    workers.remove_before(connection, time.time() - workers.KEPT_SECONDS)
-    return stats.remove_before(connection, time.time() - stats.KEPT_SECONDS)
+def _prune_other_rows(connection: Connection) -> int:
+    """Call it again until it returns zero."""
+    now = time.time()
+    workers.remove_before(connection, now - workers.KEPT_SECONDS)
+    turns.remove_paces_before(connection, now - workers.KEPT_SECONDS)
+    tickets.remove_before(connection, now)
+    return (
+        stats.remove_before(connection, now - stats.KEPT_SECONDS)
+        + task_stats.remove_some_old(connection, now)
+        + audit.remove_some_before(connection, now - audit.KEPT_SECONDS)
+    )

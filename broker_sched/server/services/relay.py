@@ -52,8 +52,9 @@ class Relay:
         self._retry_lease: str | None = None
         self._sent: list[str] = []
         """The leases whose messages are confirmed, but still in the table."""
-        self._has_backlog = True
         self._backlog_count = 0
+        self._backlog_taken = -1
+        """The count up to which the backlog has been leased."""
         self._refusing: dict[str, _Refusing] = {}
         self._held_up_until = self._writable_until = 0.0
         self._to_send = asyncio.Event()
@@ -62,6 +63,10 @@ class Relay:
         """Set each time that the relay has taken the whole backlog, until there is a new one."""
         self.has_room = asyncio.Event()
         """Set while it has caught up, and little is unconfirmed."""
+
+    @property
+    def _has_backlog(self) -> bool:
+        return self._backlog_taken < self._backlog_count
 
     def lease_for(self, messages: list[Message]) -> str | None:
         """Called inside the transaction: a lease for its messages, or None if they must wait."""
@@ -95,7 +100,8 @@ class Relay:
 
     async def until_relayed(self) -> None:
         """Returns once the broker has answered for all that this server has committed so far."""
-        while self._has_backlog:
+        count = self._backlog_count  # Under steady traffic there is always a later backlog.
+        while self._backlog_taken < count:
             await asyncio.sleep(0.01)
         waited_for = {lease for lease, _ in self._leased}
         while any(lease in waited_for for lease, _ in self._leased):
@@ -114,7 +120,6 @@ class Relay:
         return self._leased_bytes > outbox.MOST_BYTES or len(self._leased) >= _MOST_LEASES // 2
 
     def _note_backlog(self) -> None:
-        self._has_backlog = True
         self._backlog_count += 1
         self.has_caught_up.clear()
         self.has_room.clear()
@@ -180,7 +185,7 @@ class Relay:
             self._add_lease(lease, messages)
         # Under steady traffic the table is never empty, so a batch that is not full must do.
         if len(messages) < outbox.MOST_MESSAGES and _size(messages) <= outbox.MOST_BYTES:
-            self._has_backlog = seen != self._backlog_count
+            self._backlog_taken = seen
             self.has_caught_up.set()
 
     async def _retry_one_destination(self) -> None:

@@ -40,11 +40,18 @@ class Tracker:
         database: Database,
         transactions: Transactions,
         is_quorum: bool,
+        max_unacked: int,
     ) -> None:
         self._reports = BatchConsumer(
-            channel, names.tracker, is_quorum=is_quorum, lingering_exchange=names.jobs
+            channel,
+            names.tracker,
+            is_quorum=is_quorum,
+            max_unacked=max_unacked * 7 // 8,
+            lingering_exchange=names.jobs,
         )
-        self._dead_letters = BatchConsumer(dead_letter_channel, names.dead, is_quorum=is_quorum)
+        self._dead_letters = BatchConsumer(
+            dead_letter_channel, names.dead, is_quorum=is_quorum, max_unacked=max_unacked // 8
+        )
         self._names = names
         self._database = database
         self._transactions = transactions

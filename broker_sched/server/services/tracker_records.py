@@ -13,6 +13,8 @@ from broker_sched.engine.record import Record
 from broker_sched.model import codec
 from broker_sched.model.errors import InvalidJob
 from broker_sched.model.job import identify, new_id, read_job
+from broker_sched.model.journal import read_suspension
+from broker_sched.model.labels import labels_in
 from broker_sched.model.limits import read_permits
 from broker_sched.model.outcome import Error, clip, failure
 from broker_sched.model.priority import from_property
@@ -20,7 +22,14 @@ from broker_sched.model.rank import phase_of_restart
 from broker_sched.model.states import Reason, State
 from broker_sched.model.transitions import REPORTED
 from broker_sched.protocol.events import Event, Events, reply_body
-from broker_sched.protocol.headers import LIMITS, read_job_headers, submitted_at, traceparent_in
+from broker_sched.protocol.headers import (
+    LIMITS,
+    SUSPENSION,
+    WAIT_UNTIL,
+    read_job_headers,
+    submitted_at,
+    traceparent_in,
+)
 from broker_sched.protocol.message import Message, is_anchor, reply, routing_key_text
 from broker_sched.server.batch_consumer import Arrival
 from broker_sched.settings import LARGEST_SIZE
@@ -41,7 +50,13 @@ def from_copy_or_events(arrival: Arrival, names: Names) -> list[Record]:
         return _reports(arrival)
     job_id, task, needs_admission = identify(arrival.body, arrival.properties.message_id)
     if arrival.exchange == names.admit:
-        return [_job_to_admit(arrival, job_id or new_id())]
+        try:
+            return [_job_to_admit(arrival, job_id or new_id())]
+        except InvalidJob as invalid:
+            if invalid.reason is not Reason.INVALID_JOB:  # A newer server may take it.
+                raise
+            error = failure(invalid.reason, str(invalid)).error
+            return _dead(arrival, _copy(arrival, job_id or new_id(), task), invalid.reason, error)
     if job_id is None:
         return []  # The worker gives it an id, and reports it or passes it to the server.
     if needs_admission:
@@ -58,16 +73,26 @@ def from_dead_letter(arrival: Arrival, names: Names) -> list[Record]:
     copy = _copy(arrival, job_id or new_id(), task)
     job_headers = read_job_headers(properties.headers)
     reason, error = _cause_of_death(arrival, copy.queue, names)
-    if error is not None:  # The broker dead-lettered it, and no worker has seen it.
-        if needs_admission and not job_headers.admitted:
-            with contextlib.suppress(InvalidJob):  # By the time that it may run, so may its queue.
-                return [_job_to_admit(arrival, copy.id)]
+    if reason == Reason.UNROUTABLE and job_headers.shard and job_headers.admitted:
+        return []  # Its worker may only be reconnecting. The rescuer sends it again, or ends it.
+    is_unseen = error is not None  # The broker dead-lettered it, and no worker has seen it.
+    if is_unseen and needs_admission and not job_headers.admitted:
+        with contextlib.suppress(InvalidJob):  # By the time that it may run, so may its queue.
+            return [_job_to_admit(arrival, copy.id)]
+    return _dead(arrival, copy, reason, error)
+
+
+def _dead(arrival: Arrival, copy: Copy, reason: str, error: Error | None) -> list[Record]:
+    """A dead letter. It has an error unless a worker has made it, whose event has that."""
+    properties = arrival.properties
+    job_headers = read_job_headers(properties.headers)
+    if error is not None:
         log.warning("job %r was dead-lettered: %s", copy.id, error.message)
     event = Event(
         id=copy.id,
         state=State.EXPIRED if reason == Reason.EXPIRED else State.FAILED,
         queue=copy.queue,
-        task=task,
+        task=copy.task,
         generation=job_headers.generation,
         attempt=job_headers.attempt,
         finished_at=time.time(),
@@ -116,6 +141,7 @@ def _copy(arrival: Arrival, job_id: str, task: str | None) -> Copy:
         submitted_at=submitted_at(properties.headers, properties.timestamp, time.time()),
         body=arrival.body,
         traceparent=traceparent_in(properties.headers),
+        labels=labels_in(arrival.body),
     )
 
 
@@ -139,11 +165,21 @@ def _job_to_admit(arrival: Arrival, job_id: str) -> PendingJob:
         properties=pack_properties(forwarded(properties, job_headers.to_amqp())),
         body=arrival.body,
         traceparent=traceparent_in(headers),
+        fair_key=job.fair_key or job_headers.fair_key or None,
+        shard=job_headers.shard or None,
     )
-    if job_headers.admitted:  # It is back only for permits: its key and time are dealt with.
+    if job_headers.admitted:  # It is back for permits or a turn: its key and time are dealt with.
         pending.run_at = pending.key = None
     elif job.delay is not None and pending.run_at is not None:
         pending.run_at += 0.001  # The time of the submit is rounded down.
+    if suspension := headers.get(SUSPENSION):
+        pending.suspension = codec.encode(read_suspension(suspension))
+    elif job_headers.has_started:
+        pending.suspension = b""
+    if pending.suspension is not None:  # The function has started.
+        pending.expires_at = None
+    if isinstance(until_ms := headers.get(WAIT_UNTIL), int) and 0 < until_ms < 1e14:
+        pending.run_at = until_ms / 1000
     return pending
 
 
@@ -155,7 +191,7 @@ def _reports(arrival: Arrival) -> list[Record]:
             raise ValueError(f"no worker reports the state {event.state}")
         if len(event.result) > len(b"null"):
             codec.decode(event.result)  # Raw JSON is unchecked, and readers must be able to decode.
-        if event.job:  # The job had no id, so its own copy was ignored.
+        if event.job:  # The job had no id, or came from a foreign queue.
             records.append(
                 Copy(
                     id=event.id,
@@ -164,10 +200,13 @@ def _reports(arrival: Arrival) -> list[Record]:
                     priority=event.priority,
                     submitted_at=event.picked_at or time.time(),
                     body=bytes(event.job),
+                    labels=labels_in(bytes(event.job)),
                 )
             )
         records.append(Report(batch.worker, event))
-    return records
+    for checkpoint in batch.checkpoints:
+        codec.decode(checkpoint.entry.value or b"null")
+    return [*records, *batch.checkpoints] if batch.checkpoints else records
 
 
 def _cause_of_death(arrival: Arrival, queue: str, names: Names) -> tuple[str, Error | None]:

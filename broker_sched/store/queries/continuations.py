@@ -51,7 +51,7 @@ def has_work(connection: Connection) -> bool:
     return connection.scalar(_first_subject) is not None
 
 
-def claim_next(connection: Connection, after: str) -> str | None:
+def lock_next(connection: Connection, after: str) -> str | None:
     """Locks the next subject that has work left and is free, going in a circle from `after`."""
     if locks.is_exclusive(connection):
         following, first = _next_subject, _first_subject

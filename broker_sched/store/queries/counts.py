@@ -6,8 +6,10 @@ from typing import Generic, TypeVar
 
 import sqlalchemy as sa
 
+from broker_sched.model.broadcast import INBOX
 from broker_sched.model.states import UNFINISHED_STATES, State
 from broker_sched.model.times import moment
+from broker_sched.protocol.fleet import Backlog
 from broker_sched.protocol.requests import DeadGroup
 from broker_sched.store.queries.job_status import read_error
 from broker_sched.store.schema import jobs
@@ -16,6 +18,7 @@ from broker_sched.store.sql import Condition, Connection, Row, in_chunk, run_in_
 T = TypeVar("T")
 
 _MOST_GROUPS = 500
+_MOST_BACKLOGS = 200
 _is_unfinished = state_in(jobs.c.state, UNFINISHED_STATES)
 _is_dead = jobs.c.state == str(State.FAILED)
 
@@ -41,8 +44,27 @@ def _by_queue(connection: Connection) -> dict[str, dict[str, int]]:
     found: dict[str, dict[str, int]] = {}
     query = sa.select(jobs.c.queue, jobs.c.state, sa.func.count()).where(_is_unfinished)
     for queue, state, count in connection.execute(query.group_by(jobs.c.queue, jobs.c.state)):
-        found.setdefault(queue, {})[state] = count
+        if not queue.startswith(INBOX):
+            found.setdefault(queue, {})[state] = count
     return found
+
+
+def _backlogs(connection: Connection) -> list[Backlog]:
+    """The unfinished jobs by queue and fair key. The largest backlog comes first."""
+    group = jobs.c.queue, jobs.c.fair_key
+    by_state = [sa.func.count().filter(jobs.c.state == str(state)) for state in UNFINISHED_STATES]
+    query = sa.select(*group, sa.func.min(jobs.c.submitted_at), *by_state).group_by(*group)
+    query = query.where(_is_unfinished, jobs.c.fair_key.is_not(None))
+    rows = connection.execute(query.order_by(sa.func.count().desc(), *group).limit(_MOST_BACKLOGS))
+    return [
+        Backlog(
+            queue,
+            fair_key,
+            {str(state): n for state, n in zip(UNFINISHED_STATES, counts, strict=True) if n},
+            moment(oldest),
+        )
+        for queue, fair_key, oldest, *counts in rows
+    ]
 
 
 def _dead_groups(connection: Connection) -> list[DeadGroup]:
@@ -78,4 +100,5 @@ def _dead_group(group: Row, example: Row) -> DeadGroup:
 
 BY_STATE = Count(_by_state, state_in(jobs.c.state, State), 50_000)
 BY_QUEUE = Count(_by_queue, _is_unfinished, 20_000)
+BACKLOGS = Count(_backlogs, _is_unfinished, 20_000)
 DEAD_GROUPS = Count(_dead_groups, _is_dead, 20_000)

@@ -9,7 +9,9 @@ import sqlalchemy as sa
 from broker_sched.model import codec
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.rank import PHASE_UNRELEASED, Rank
+from broker_sched.model.states import State
 from broker_sched.model.transitions import PERMANENT, Transition, may_replace
+from broker_sched.store.queries import labels
 from broker_sched.store.queries.jobs import SIZE
 from broker_sched.store.rows import PENDING_COLUMNS, Copy, DeadLetter, PendingJob, Report
 from broker_sched.store.schema import jobs
@@ -150,6 +152,7 @@ def record(
         rows = [_merged_row(first_copies.get(each), best.get(each), state, now) for each in ids]
         _upsert_merged.run(connection, rows)
     _upsert_reports.run(connection, [_report_row(report, now) for report in overruled.values()])
+    labels.add(connection, copies)
 
 
 _ByJob = dict[str, Report | DeadLetter]
@@ -251,10 +254,22 @@ _upsert_pending = BulkInsert(jobs, PENDING_COLUMNS, _replace_whole)
 _insert_pending = BulkInsert(jobs, PENDING_COLUMNS)
 
 
+_mark_released = (
+    jobs.update()
+    .where(in_chunk(jobs.c.id))
+    .values(state=str(State.QUEUED), due_at=None, blocked_on=None, released_at=sa.bindparam("now"))
+)
+
+
 def save(connection: Connection, pending: Sequence[PendingJob]) -> None:
     """Writes whole jobs, over any rows that they have."""
+    if pending and all(job.is_unchanged and job.state is State.QUEUED for job in pending):
+        ids = [job.id for job in pending]
+        run_in_chunks(connection, _mark_released, ids, now=pending[0].released_at)
+        return
     _insert_pending.run(connection, [_pending_row(job) for job in pending if job.is_new])
     _upsert_pending.run(connection, [_pending_row(job) for job in pending if not job.is_new])
+    labels.add(connection, pending)
 
 
 def _pending_row(job: PendingJob) -> tuple[Any, ...]:

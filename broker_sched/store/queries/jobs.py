@@ -10,7 +10,16 @@ from broker_sched.model.rank import PHASE_DEAD_LETTER, PHASE_ENDED, PHASE_UNRELE
 from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.protocol.requests import PickJob
 from broker_sched.store.rows import PENDING_COLUMNS, DeadLetter, PendingJob, Report
-from broker_sched.store.schema import aliases, askers, failed_attempts, jobs
+from broker_sched.store.schema import (
+    aliases,
+    askers,
+    failed_attempts,
+    job_labels,
+    job_logs,
+    jobs,
+    journals,
+    key_holds,
+)
 from broker_sched.store.sql import (
     BulkInsert,
     Connection,
@@ -42,9 +51,12 @@ HAS_ENDED = sa.and_(
 
 _brief = sa.select(*_BRIEF).where(in_chunk(jobs.c.id))
 _sizes = sa.select(jobs.c.id, SIZE).where(in_chunk(jobs.c.id))
-_locked = _brief.order_by(jobs.c.id).with_for_update()
+_locked = _brief.add_columns(jobs.c.fair_key).order_by(jobs.c.id).with_for_update()
 _ended = _brief.where(jobs.c.phase >= PHASE_DEAD_LETTER)
 _pending = sa.select(*columns(jobs, *PENDING_COLUMNS)).where(in_chunk(jobs.c.id)).with_for_update()
+_first_id = sa.select(aliases.c.job_id).where(aliases.c.id == sa.bindparam("job")).scalar_subquery()
+_by_id = sa.select(*_BRIEF).where(jobs.c.id == sa.func.coalesce(_first_id, sa.bindparam("job")))
+_by_key = sa.select(*_BRIEF).filter_by(key=sa.bindparam("its_key"), task=sa.bindparam("its_task"))
 _update = jobs.update().where(in_chunk(jobs.c.id))
 
 
@@ -54,7 +66,7 @@ def get(connection: Connection, ids: Collection[str]) -> list[Row]:
 
 
 def lock(connection: Connection, ids: Collection[str]) -> list[Row]:
-    """Like `get`, and no other transaction can change those rows until this one ends."""
+    """Like `get`, with `fair_key`. No other transaction can change the rows until this one ends."""
     return run_in_chunks(connection, _locked, sorted(ids))
 
 
@@ -63,14 +75,13 @@ def get_if_ended(connection: Connection, ids: Collection[str]) -> list[Row]:
     return run_in_chunks(connection, _ended, ids)
 
 
-def find(connection: Connection, pick: PickJob) -> Row | None:
+def find(connection: Connection, pick: PickJob, *, locks: bool = False) -> Row | None:
     """A job's brief row, by its id or key. A duplicate's id leads to the first job."""
-    if pick.id is None:
-        condition = sa.and_(jobs.c.key == pick.key, jobs.c.task == pick.task)
-    else:
-        first = sa.select(aliases.c.job_id).where(aliases.c.id == pick.id).scalar_subquery()
-        condition = jobs.c.id == sa.func.coalesce(first, pick.id)
-    return connection.execute(sa.select(*_BRIEF).where(condition)).first()
+    query = _by_key if pick.id is None else _by_id
+    query = query.with_for_update(of=jobs) if locks else query
+    return connection.execute(
+        query, {"job": pick.id, "its_key": pick.key, "its_task": pick.task}
+    ).first()
 
 
 def load(connection: Connection, ids: Sequence[str]) -> list[PendingJob]:
@@ -95,13 +106,20 @@ def first_that_fit(connection: Connection, ids: Sequence[str]) -> list[str]:
     return ids_within((job_id, sizes.get(job_id)) for job_id in ids)
 
 
+def outcomes(connection: Connection, ids: Collection[str]) -> list[Row]:
+    query = sa.select(*columns(jobs, "id", "task", "state", "result", "error", "error_type"))
+    return run_in_chunks(connection, query.where(in_chunk(jobs.c.id)), ids)
+
+
 def unmasked_body(connection: Connection, job_id: str) -> bytes:
     return connection.scalar(sa.select(jobs.c.body).where(jobs.c.id == job_id)) or b""
 
 
 def remove(connection: Connection, ids: Collection[str]) -> None:
-    """Deletes jobs, with their failed attempts and duplicates."""
-    for table in (failed_attempts, aliases, askers):
+    """Deletes jobs, with their failed attempts, labels, logs and duplicates. Journals go later."""
+    discard = journals.update().where(in_chunk(journals.c.job_id)).values(job_id=None)
+    run_in_chunks(connection, discard, ids)
+    for table in (failed_attempts, job_labels, job_logs, key_holds, aliases, askers):
         run_in_chunks(connection, table.delete().where(in_chunk(table.c.job_id)), ids)
     run_in_chunks(connection, jobs.delete().where(in_chunk(jobs.c.id)), ids)
 
@@ -178,7 +196,7 @@ def begin_next_attempt_if_retrying(connection: Connection, ids: Collection[str])
 _close = (
     _update.where(jobs.c.is_open, HAS_ENDED)
     .values(is_open=False, due_at=None)
-    .returning(*columns(jobs, "id", "state", "generation", "reason", "key"))
+    .returning(*columns(jobs, "id", "state", "generation", "reason"))
     .returning(*columns(jobs, "run_id", "step", "item", "schedule", "tick"))
 )
 

@@ -17,6 +17,7 @@ from broker_sched.store.sql import (
     Row,
     columns,
     distinct_values,
+    state_in,
     unindexed,
 )
 
@@ -27,6 +28,7 @@ _PROGRESS = columns(jobs, "state", "generation", "attempt", "phase")
 _TIMES = columns(jobs, "submitted_at", "released_at", "picked_at", "finished_at")
 _is_queued = jobs.c.state == str(State.QUEUED)
 _is_retrying = jobs.c.state == str(State.RETRYING)
+_is_provisional = (jobs.c.state == str(State.CANCELLED)) & (jobs.c.phase < PHASE_DEAD_LETTER)
 
 
 def queue_names(connection: Connection, after: str, most: int) -> list[str]:
@@ -59,9 +61,8 @@ def overdue_in_queues(
     is_overdue = (jobs.c.retry_at < now - retry_grace) | (
         (jobs.c.retry_at < now) & (jobs.c.finished_at < wiped_at)
     )
-    is_provisional = (jobs.c.state == str(State.CANCELLED)) & (jobs.c.phase < PHASE_DEAD_LETTER)
     found: dict[str, dict[int, int]] = defaultdict(dict)
-    for condition in (_is_queued, _is_retrying & is_overdue, is_provisional):
+    for condition in (_is_queued, _is_retrying & is_overdue, _is_provisional):
         in_queues = unindexed(jobs.c.queue).in_(queues)
         for queue, snapshot in _snapshots(connection, most, condition, in_queues).items():
             found[queue] |= snapshot
@@ -73,6 +74,16 @@ def running(connection: Connection) -> list[tuple[Row, int]]:
     query = sa.select(*columns(jobs, "seq", "id", "worker", "started_at"), *_PROGRESS).where(
         jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None)
     )
+    return [(row, _progress_of(row)) for row in connection.execute(query)]
+
+
+def released_shards(connection: Connection) -> list[tuple[Row, int]]:
+    """The shards that wait for a worker's report, each with its value for a snapshot."""
+    shards = sa.select(*columns(jobs, "seq", "id", "queue", "retry_at"), *_PROGRESS, *_TIMES).where(
+        jobs.c.shard.is_not(None)
+    )
+    is_released = state_in(jobs.c.state, (State.QUEUED, State.RUNNING, State.RETRYING))
+    query = sa.union_all(shards.where(is_released), shards.where(_is_provisional))
     return [(row, _progress_of(row)) for row in connection.execute(query)]
 
 

@@ -22,7 +22,7 @@ Subject = tuple[str, str]
 """A notice's kind and name."""
 
 _save = BulkInsert(notices, on_conflict=overwrite("version", "is_on", "made_at"))
-_versions = sa.select(notices.c.name, notices.c.version).where(
+_versions = sa.select(notices.c.name, notices.c.version, notices.c.made_at).where(
     notices.c.kind == sa.bindparam("its_kind"), in_chunk(notices.c.name)
 )
 _UNREPORTED_SECONDS = 30 * 86_400
@@ -47,12 +47,16 @@ def save(connection: Connection, made: Sequence[Notice], now: float) -> None:
 
 
 def versions(connection: Connection, subjects: Collection[Subject]) -> dict[Subject, int]:
-    """The version of the stored notice about each subject that has one."""
+    return {subject: row.version for subject, row in find(connection, subjects).items()}
+
+
+def find(connection: Connection, subjects: Collection[Subject]) -> dict[Subject, Row]:
+    """The version and time of the stored notice about each subject that has one."""
     found = {}
     for kind in {kind for kind, _ in subjects}:
         names = [name for its_kind, name in subjects if its_kind == kind]
         for row in run_in_chunks(connection, _versions, names, its_kind=kind):
-            found[kind, row.name] = row.version
+            found[kind, row.name] = row
     return found
 
 

@@ -46,8 +46,9 @@ def count_taken(connection: Connection, limit_key: str) -> int:
     return connection.scalar(_count, {"limit": limit_key}) or 0
 
 
-def held_by(connection: Connection, ids: Collection[str]) -> list[Row]:
-    return run_in_chunks(connection, _held, ids)
+def holding_attempts(connection: Connection, ids: Collection[str]) -> set[tuple[str, int, int]]:
+    """The id, generation and attempt of each attempt of these jobs that holds a permit."""
+    return {(p.job_id, p.generation, p.attempt) for p in run_in_chunks(connection, _held, ids)}
 
 
 def held_without_timer(connection: Connection, ids: Collection[str]) -> list[Row]:
@@ -91,7 +92,7 @@ class WaitQueue(NamedTuple):
     limit_key: str
     """The limit at which it waits. It may need others too."""
     head: Position
-    """The position of its first job."""
+    """The position of its first job. With a fair key, it moves to the back once it is served."""
     needs: bytes
 
 
@@ -100,6 +101,10 @@ _first_two = (
     .where(lines.c.blocked_on == sa.bindparam("limit"))
     .order_by(lines.c.rank, lines.c.seq)
     .limit(2)
+)
+_place = sa.select(lines.c.seq).where(lines.c.name == sa.bindparam("wait_queue"))
+_last_place = sa.select(sa.func.max(lines.c.seq)).where(
+    lines.c.blocked_on == sa.bindparam("limit"), lines.c.rank == sa.bindparam("its_rank")
 )
 _save_queue = BulkInsert(lines, on_conflict=overwrite("blocked_on", "rank", "seq"))
 _remove_queue = lines.delete().where(lines.c.name == sa.bindparam("wait_queue"))
@@ -121,6 +126,16 @@ def first_two_wait_queues(connection: Connection, limit_key: str) -> list[WaitQu
         WaitQueue(row.name, row.blocked_on, Position(row.rank, row.seq), row.needs)
         for row in connection.execute(_first_two, {"limit": limit_key})
     ]
+
+
+def place_of(connection: Connection, name: str) -> int:
+    """The `seq` in a wait queue's position, or 0 if it has no row."""
+    return connection.scalar(_place, {"wait_queue": name}) or 0
+
+
+def last_place(connection: Connection, limit_key: str, negated_priority: int) -> int:
+    """The highest `seq` in the positions of the wait queues at a limit and a priority."""
+    return connection.scalar(_last_place, {"limit": limit_key, "its_rank": negated_priority}) or 0
 
 
 def save_wait_queue(connection: Connection, queue: WaitQueue) -> None:

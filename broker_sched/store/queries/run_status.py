@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound
+from broker_sched.model.journal import EntryKind
 from broker_sched.model.masking import mask
 from broker_sched.model.states import State
 from broker_sched.model.status import RunStatus, RunSummary, StepStatus
@@ -15,7 +16,7 @@ from broker_sched.model.workflow import job_id
 from broker_sched.protocol.headers import trace_id
 from broker_sched.protocol.requests import GetRun, ListRuns, RunPage
 from broker_sched.settings import MIB
-from broker_sched.store.queries import job_status
+from broker_sched.store.queries import entries, job_status
 from broker_sched.store.schema import jobs, runs, steps
 from broker_sched.store.sql import (
     Connection,
@@ -41,14 +42,22 @@ def summary(connection: Connection, run_id: str) -> RunSummary:
 
 
 def status(connection: Connection, wanted: GetRun) -> RunStatus:
-    if (run := connection.execute(runs.select().where(runs.c.id == wanted.id)).first()) is None:
+    query = sa.select(runs, entries.parent_of(EntryKind.RUN, runs.c.id))
+    if (run := connection.execute(query.where(runs.c.id == wanted.id)).first()) is None:
         raise JobNotFound(f"there is no run {wanted.id!r}")
     by_state = sa.select(jobs.c.state, sa.func.count()).where(jobs.c.run_id == run.id)
     counts = dict(connection.execute(by_state.group_by(jobs.c.state)).all())
     found, cursor = _steps(connection, wanted) if wanted.limit else ([], None)
     params, meta = mask(codec.decode(run.params)), mask(codec.decode(run.meta))
     return RunStatus(
-        **_summary(run), params=params, meta=meta, counts=counts, steps=found, cursor=cursor
+        **_summary(run),
+        params=params,
+        meta=meta,
+        counts=counts,
+        steps=found,
+        cursor=cursor,
+        parent_id=run.parent_id,
+        is_cancelling=run.state == State.RUNNING and run.verdict == State.CANCELLED,
     )
 
 
@@ -58,6 +67,8 @@ def page(connection: Connection, wanted: ListRuns) -> RunPage:
     for name in ("name", "state", "schedule"):
         if (value := getattr(wanted, name)) is not None:
             query = query.where(runs.c[name] == str(value))
+    if wanted.ids is not None:
+        query = query.where(runs.c.id.in_(wanted.ids))
     if wanted.cursor is not None:
         query = query.where(runs.c.seq < int(wanted.cursor))
     rows = connection.execute(query).all()
@@ -88,7 +99,7 @@ def _steps(connection: Connection, wanted: GetRun) -> tuple[list[StepStatus], st
     job_query = sa.select(*columns(jobs, "id", "task", "state", "reason", "error"), result)
     job_rows = run_in_chunks(connection, job_query.where(in_chunk(jobs.c.id)), ids)
     its_jobs = {row.id: row for row in job_rows}
-    items = _item_counts(connection, wanted.id, [by_job_id[each].name for each in ids])
+    items = item_counts(connection, wanted.id, [by_job_id[each].name for each in ids])
     found = []
     for each in ids:
         step = by_job_id[each]
@@ -111,18 +122,22 @@ def _ids_that_fit(
     return ids_within(sizes, _ANSWER_BYTES)
 
 
-def _item_counts(
-    connection: Connection, run_id: str, names: list[str]
+def item_counts(
+    connection: Connection, run_id: str, names: list[str] | None = None
 ) -> dict[str, dict[str, int]]:
-    """For each of the steps that has fanned out, how many of its items are in each state."""
+    """For each step, or each named one, that has fanned out: its items' count by state."""
     query = (
         sa.select(jobs.c.step, jobs.c.state, sa.func.count())
         .where(jobs.c.run_id == run_id, state_in(jobs.c.state, State))
-        .where(in_chunk(jobs.c.step), jobs.c.item >= 0)
+        .where(jobs.c.item >= 0)
         .group_by(jobs.c.state, jobs.c.step)
     )
     counts: dict[str, dict[str, int]] = collections.defaultdict(dict)
-    for name, state, count in run_in_chunks(connection, query, names):
+    if names is None:
+        rows = list(connection.execute(query))
+    else:
+        rows = run_in_chunks(connection, query.where(in_chunk(jobs.c.step)), names)
+    for name, state, count in rows:
         counts[name][state] = count
     return counts
 

@@ -9,7 +9,9 @@ from broker_sched.model import codec
 from broker_sched.model.errors import JobNotFound
 from broker_sched.model.rank import PHASE_UNRELEASED
 from broker_sched.model.states import UNFINISHED_STATES, State
-from broker_sched.store.schema import jobs, runs
+from broker_sched.store import prepared
+from broker_sched.store.queries.journals import IS_CLEANING_UP
+from broker_sched.store.schema import jobs, journals, runs
 from broker_sched.store.sql import Connection, Row, in_chunk, run_in_chunks, state_in
 
 _this_run = runs.c.id == sa.bindparam("run")
@@ -22,7 +24,7 @@ _unfinished_jobs = sa.select(jobs.c.id, jobs.c.state).where(
 
 def find(connection: Connection, run_id: str) -> Row | None:
     """A run's row, without its `meta` and `params`."""
-    return connection.execute(_get, {"run": run_id}).first()
+    return next(iter(prepared.run(connection, _get, {"run": run_id})), None)
 
 
 def get(connection: Connection, run_id: str) -> Row:
@@ -56,7 +58,7 @@ def insert(connection: Connection, **values: Any) -> None:
 
 
 def update(connection: Connection, run_id: str, **values: Any) -> None:
-    connection.execute(_update, {"run": run_id, **values})
+    prepared.run(connection, _update, {"run": run_id, **values})
 
 
 def has_unfinished_jobs(connection: Connection, run_id: str) -> bool:
@@ -66,9 +68,35 @@ def has_unfinished_jobs(connection: Connection, run_id: str) -> bool:
 def jobs_in(
     connection: Connection, run_id: str, states: Iterable[State | None], most: int
 ) -> list[str]:
-    """The ids of some of the run's jobs in these states."""
+    """The ids of some of the run's jobs in these states, except those that clean up."""
     query = sa.select(jobs.c.id).where(jobs.c.run_id == run_id, state_in(jobs.c.state, states))
+    return list(connection.scalars(query.where(~IS_CLEANING_UP).limit(most)))
+
+
+def running_functions(connection: Connection, run_id: str, most: int) -> list[str]:
+    """The ids of some of the run's durable functions that are in workers, and not cancelled."""
+    query = sa.select(jobs.c.id).where(
+        jobs.c.run_id == run_id,
+        jobs.c.state == str(State.RUNNING),
+        sa.exists().where(journals.c.job_id == jobs.c.id, journals.c.stretch.is_not(None)),
+        ~IS_CLEANING_UP,
+    )
     return list(connection.scalars(query.limit(most)))
+
+
+def results_within(connection: Connection, run_id: str, most_bytes: int) -> dict[str, bytes] | None:
+    """By name, the result of each step that has succeeded. None if they are too large together."""
+    wanted = jobs.c.run_id == run_id, jobs.c.state == str(State.SUCCEEDED), jobs.c.item.is_(None)
+    size = sa.func.sum(sa.func.length(jobs.c.result) + sa.func.length(jobs.c.step))
+    if (connection.scalar(sa.select(size).where(*wanted)) or 0) > most_bytes:
+        return None
+    return dict(connection.execute(sa.select(jobs.c.step, jobs.c.result).where(*wanted)).all())
+
+
+def a_failed_step(connection: Connection, run_id: str) -> Row | None:
+    is_failed = (jobs.c.state == str(State.FAILED)) & jobs.c.error.is_not(None)
+    query = sa.select(jobs.c.step, jobs.c.error).where(jobs.c.run_id == run_id, is_failed)
+    return connection.execute(query.limit(1)).first()
 
 
 def running_jobs(connection: Connection, run_id: str, most: int, *, fan_outs: bool) -> list[str]:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from broker_sched.model.errors import JobNotFound, nearest
 from broker_sched.model.masking import mask
-from broker_sched.model.schedule import Schedule, ScheduleStatus, tick_id
+from broker_sched.model.schedule import ALLOW, Schedule, ScheduleStatus, tick_id, warning_of
 from broker_sched.model.times import moment
 from broker_sched.protocol.requests import ListSchedules, SchedulePage
 from broker_sched.settings import MIB
@@ -86,6 +86,14 @@ def names_of_app(connection: Connection, app: str) -> set[str]:
     return set(connection.scalars(sa.select(schedules.c.name).where(schedules.c.app == app)))
 
 
+def names_with_task(connection: Connection, task: str, most: int) -> list[str]:
+    """The schedules whose job, or one of whose steps, has this task."""
+    entry = sa.literal(b'"task":' + msgspec.json.encode(task), sa.LargeBinary)
+    position = sa.func.instr if connection.dialect.name == "sqlite" else sa.func.pg_catalog.position
+    query = sa.select(schedules.c.name).where(position(schedules.c.spec, entry) > 0)
+    return list(connection.scalars(query.order_by(schedules.c.name).limit(most)))
+
+
 def due(connection: Connection, now: float, most: int) -> list[str]:
     """The names of the schedules that have been due longest, and no more than fit in memory."""
     return ids_within(connection.execute(_due, {"now": now, "most": most}).all())
@@ -128,7 +136,8 @@ def page(connection: Connection, wanted: ListSchedules) -> SchedulePage:
 
 
 def _status(row: Row) -> ScheduleStatus:
-    fields = msgspec.structs.asdict(read_schedule(row.spec))
+    schedule = read_schedule(row.spec)
+    fields = msgspec.structs.asdict(schedule)
     given = {name: value for name, value in fields.items() if value is not None}
     return ScheduleStatus(
         name=row.name,
@@ -138,6 +147,7 @@ def _status(row: Row) -> ScheduleStatus:
         last_tick=row.last_tick and moment(row.last_tick),
         last_id=row.last_tick and tick_id(row.name, row.last_tick),
         schedule=mask(msgspec.to_builtins(given)),
+        warning=warning_of(schedule),
     )
 
 
@@ -157,6 +167,14 @@ _add_tick = BulkInsert(ticks, on_conflict=skip_existing)
 
 def add_tick(connection: Connection, name: str, tick: float, state: TickState) -> None:
     _add_tick.run(connection, [(name, tick, str(state))])
+
+
+def restart_tick(connection: Connection, name: str, tick: float) -> None:
+    """Counts a tick that runs once more as started, if overlap matters to its schedule."""
+    if row := get_many(connection, [name]).get(name):
+        schedule = read_schedule(row.spec)
+        if schedule.overlap != ALLOW or schedule.after_each is not None:
+            add_tick(connection, name, tick, TickState.STARTED)
 
 
 def first_tick(connection: Connection, name: str, state: TickState) -> float | None:

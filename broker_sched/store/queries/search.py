@@ -4,13 +4,15 @@ An index for each mix of filters would slow the tracker. So a search walks the o
 it best, and stops after a fixed number of rows.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from broker_sched.model.selection import MOST_SELECTED, Selection
 from broker_sched.model.states import UNFINISHED_STATES, State
 from broker_sched.protocol.requests import Filter, ListDead, Page
-from broker_sched.store.queries import job_status
+from broker_sched.store.queries import job_status, keys, labels
 from broker_sched.store.schema import jobs, runs
 from broker_sched.store.sql import Condition, Connection, state_in, unindexed
 
@@ -24,7 +26,18 @@ NOT_IN_A_RUNNING_RUN = ~sa.exists().where(
 )
 """The steps of a running run are left to it: they can be replayed or purged once it has ended."""
 
-_FIELDS = ("key", "run_id", "schedule", "task", "queue", "reason", "error_type")
+_FIELDS = (
+    "key",
+    "run_id",
+    "schedule",
+    "task",
+    "queue",
+    "reason",
+    "error_type",
+    "worker",
+    "step",
+    "fair_key",
+)
 _IN_ORDER = ("schedule", "state", "task", "queue")
 """The columns whose index lists the jobs of one value by `seq`."""
 
@@ -45,6 +58,37 @@ def page(connection: Connection, wanted: ListDead, state: State | None) -> Page:
 def count(connection: Connection, wanted: Filter, state: State | None, guard: Condition) -> int:
     query = sa.select(sa.func.count()).select_from(jobs).where(*matching(wanted, state), guard)
     return connection.scalar(query) or 0
+
+
+def select(
+    connection: Connection, wanted: Filter, states: Sequence[State | None], guard: Condition
+) -> Selection | None:
+    """The jobs that `count` counts, or None if they are too many for a selection."""
+    seqs: list[int] = []
+    submitted_by = 0.0
+    for state in states:
+        query = sa.select(jobs.c.seq, jobs.c.submitted_at).where(*matching(wanted, state), guard)
+        query = query.limit(MOST_SELECTED + 1 - len(seqs))
+        for seq, submitted_at in connection.execute(query, execution_options={"yield_per": 10_000}):
+            seqs.append(seq)
+            submitted_by = max(submitted_by, submitted_at)
+        if len(seqs) > MOST_SELECTED:
+            return None
+    return Selection(sorted(set(seqs)), submitted_by)
+
+
+def ids_of(connection: Connection, seqs: Sequence[int], submitted_by: float) -> list[str]:
+    """The ids of a part of a selection, newest first."""
+    query = sa.select(jobs.c.id).where(
+        jobs.c.seq.in_(seqs), jobs.c.submitted_at + 0 <= submitted_by
+    )
+    return list(connection.scalars(query.order_by(jobs.c.seq.desc())))
+
+
+def runs_of(connection: Connection, ids: Sequence[str]) -> dict[str, str]:
+    """By id, the run of each of these jobs that has one."""
+    query = sa.select(jobs.c.id, jobs.c.run_id).where(jobs.c.id.in_(ids))
+    return {job_id: run_id for job_id, run_id in connection.execute(query) if run_id}
 
 
 def search(
@@ -105,10 +149,15 @@ def matching(wanted: Filter, state: State | None, walked: str | None = "") -> li
     def column(name: str, nothing: Any = "") -> sa.ColumnElement[Any]:
         return jobs.c[name] if walked in ("", name) else jobs.c[name] + nothing
 
-    conditions = [column(name) == value for name, value in _equal(wanted, state).items()]
+    equal = _equal(wanted, state)
+    conditions = [column(name) == value for name, value in equal.items() if name != "key"]
+    if wanted.key is not None:
+        id_column = jobs.c.id if walked in ("", "key") else jobs.c.id + ""
+        conditions.append(id_column.in_(keys.ids_with(wanted.key)))
     if wanted.ids is not None:
         conditions.append(column("id").in_(wanted.ids))
-    return conditions + _times(wanted, column("submitted_at", 0))
+    conditions += _times(wanted, column("submitted_at", 0))
+    return conditions + labels.matching(wanted.meta or {})
 
 
 def _best_index(

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from broker_sched.amqp.forwarding import pack_properties, unpack_properties
 from broker_sched.model.job import identify
 from broker_sched.model.masking import mask
-from broker_sched.model.outcome import clip
+from broker_sched.model.outcome import storable
 from broker_sched.model.times import moment
 from broker_sched.protocol.message import Message, routing_key_bytes
 from broker_sched.protocol.requests import AsidePage, ListAside, SetAside
@@ -38,7 +38,8 @@ def message_id(kind: str, message: Message) -> str:
 
 def add(connection: Connection, subject: str, cause: str) -> None:
     """Sets a subject aside, such as `run 17`, or updates its cause."""
-    _save.run(connection, [(subject, _storable(cause), time.time(), None, None, None, None)])
+    row = (subject, storable(cause, _LONGEST_CAUSE), time.time(), None, None, None, None)
+    _save.run(connection, [row])
 
 
 def add_message(connection: Connection, kind: str, message: Message, cause: str) -> None:
@@ -47,7 +48,7 @@ def add_message(connection: Connection, kind: str, message: Message, cause: str)
         cause = f"job {job_id!r} of task {task!r}: {cause}"
     row = (
         message_id(kind, message),
-        _storable(cause),
+        storable(cause, _LONGEST_CAUSE),
         time.time(),
         message.exchange,
         routing_key_bytes(message),
@@ -95,8 +96,3 @@ def page(connection: Connection, wanted: ListAside) -> AsidePage:
     rows = connection.execute(query).all()
     entries = [SetAside(row.id, mask(row.cause), moment(row.at)) for row in rows[: wanted.limit]]
     return AsidePage(entries, str(rows[-2].seq) if len(rows) > wanted.limit else None)
-
-
-def _storable(cause: str) -> str:
-    """A cause may quote the very text that the database refused."""
-    return clip(cause, _LONGEST_CAUSE).replace("\0", "\\0")

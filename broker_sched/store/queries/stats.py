@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from broker_sched.model.broadcast import INBOX
 from broker_sched.model.states import State
 from broker_sched.model.times import moment
 from broker_sched.protocol.events import Event
@@ -54,7 +55,7 @@ def add(connection: Connection, ends: Sequence[Event], now: float) -> None:
         if event.state not in _COUNTED_STATES or not event.finished_at:
             continue
         at = int(min(event.finished_at, now)) // _BUCKET_SECONDS * _BUCKET_SECONDS
-        sums = buckets[at, event.queue]
+        sums = buckets[at, INBOX if event.queue.startswith(INBOX) else event.queue]
         if event.state is State.SUCCEEDED:
             sums.succeeded += 1
         elif event.state is State.FAILED:

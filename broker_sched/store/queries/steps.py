@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from broker_sched.model import codec
 from broker_sched.model.rank import PHASE_UNRELEASED
 from broker_sched.model.states import UNFINISHED_STATES, Reason, State
-from broker_sched.model.workflow import Step, job_id
+from broker_sched.model.workflow import Step, StoredStep, job_id
 from broker_sched.protocol.headers import MOST_LINKS
+from broker_sched.store import prepared
 from broker_sched.store.schema import jobs, steps
 from broker_sched.store.sql import (
     BulkInsert,
@@ -24,7 +25,7 @@ from broker_sched.store.sql import (
     unindexed,
 )
 
-_read_step = msgspec.json.Decoder(Step).decode
+_read_step = msgspec.json.Decoder(StoredStep).decode
 
 # The graph
 
@@ -46,7 +47,7 @@ class NewStep(msgspec.Struct, array_like=True):
     level: int
     parents: list[str]
     children: list[str]
-    spec: Step
+    spec: StoredStep
 
 
 _add = BulkInsert(steps)
@@ -123,7 +124,9 @@ def save_countdowns(connection: Connection, run_id: str, countdowns: Iterable[Co
         }
         for each in countdowns
     ]
-    if rows:
+    if len(rows) == 1:
+        prepared.run(connection, _update, rows[0])
+    elif rows:
         connection.execute(_update, rows)
 
 
@@ -258,8 +261,8 @@ def has_unfinished_items_from(connection: Connection, fan_out: FanOut, start: in
 
 
 def unsuccessful_items(connection: Connection, fan_out: FanOut) -> tuple[int, int]:
-    """How many items did not succeed, and the position of the first."""
-    states = [state for state in State if state is not State.SUCCEEDED]
+    """How many items have neither succeeded nor skipped, and the position of the first."""
+    states = [state for state in State if state not in (State.SUCCEEDED, State.SKIPPED)]
     query = sa.select(sa.func.count(), sa.func.min(jobs.c.item)).where(fan_out.has_item(*states))
     count, first = connection.execute(query).one()
     return count, first

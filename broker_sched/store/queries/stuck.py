@@ -16,9 +16,18 @@ from broker_sched.model.states import FINAL_STATES, State
 from broker_sched.model.transitions import IN_THE_BROKER
 from broker_sched.protocol.notices import QUEUE, Notice
 from broker_sched.store.queries import continuations, notices, workers
-from broker_sched.store.queries.jobs import HAS_ENDED
+from broker_sched.store.queries.jobs import HAS_ENDED, SIZE
 from broker_sched.store.queries.schedules import TickState
-from broker_sched.store.schema import jobs, lines, runs, schedules, set_aside, slots, ticks
+from broker_sched.store.schema import (
+    jobs,
+    journals,
+    lines,
+    runs,
+    schedules,
+    set_aside,
+    slots,
+    ticks,
+)
 from broker_sched.store.sql import (
     Condition,
     Connection,
@@ -26,6 +35,7 @@ from broker_sched.store.sql import (
     in_chunk,
     run_in_chunks,
     state_in,
+    unindexed,
 )
 
 Among = Collection[str] | None
@@ -73,7 +83,8 @@ def missing_wait_queues(connection: Connection, among: Among = None) -> list[str
     if continuations.is_any_left_of_kind(connection, LIMIT):
         return []
     has_row = sa.exists().where(lines.c.name == jobs.c.blocked_on)
-    return _first(connection, jobs.c.blocked_on, among, jobs.c.blocked_on.is_not(None), ~has_row)
+    awaits_permits = jobs.c.blocked_on.is_not(None) & jobs.c.turn.is_(None)
+    return _first(connection, jobs.c.blocked_on, among, awaits_permits, ~has_row)
 
 
 def needs_of_wait_queue(connection: Connection, name: str) -> bytes:
@@ -92,6 +103,24 @@ def jobs_without_timer(connection: Connection, among: Among = None) -> list[str]
     return _first(connection, jobs.c.id, among, is_scheduled, is_forgotten)
 
 
+def functions_with_duplicate(connection: Connection, among: Among = None) -> Sequence[Row]:
+    """The durable functions that should have a message, though one of theirs was dropped."""
+    query = (
+        sa.select(jobs.c.id, jobs.c.state, jobs.c.retry_at, SIZE, journals.c.duplicate_at)
+        .join_from(journals, jobs, jobs.c.id == journals.c.job_id)
+        .where(
+            journals.c.duplicate_at.is_not(None),
+            journals.c.is_open,
+            journals.c.generation == jobs.c.generation,
+            state_in(unindexed(jobs.c.state), IN_THE_BROKER),
+            jobs.c.body.is_not(None),
+        )
+        .order_by(journals.c.duplicate_at)
+    )
+    chosen = query.limit(MOST_FOUND) if among is None else query.where(jobs.c.id.in_(among))
+    return connection.execute(chosen).all()
+
+
 def _run_has(*conditions: Condition) -> Condition:
     return sa.exists().where(jobs.c.run_id == runs.c.id, *conditions)
 
@@ -102,7 +131,10 @@ def idle_runs(connection: Connection, among: Among = None) -> list[str]:
         _run_has(state_in(jobs.c.state, (State.SCHEDULED, *IN_THE_BROKER))),
         _run_has(jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None)),
         # Any other waiting job is on hold, for parents or for a place.
-        _run_has(jobs.c.state == str(State.WAITING), jobs.c.blocked_on.is_not(None)),
+        _run_has(
+            jobs.c.state == str(State.WAITING),
+            jobs.c.blocked_on.is_not(None) | (sa.func.length(jobs.c.suspension) > 0),
+        ),
         _run_has(jobs.c.state == str(State.CANCELLED), jobs.c.phase < PHASE_DEAD_LETTER),
     ]
     is_running = runs.c.state == str(State.RUNNING)

@@ -1,7 +1,7 @@
 """The registry of workers, and the jobs of workers that were lost."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 import sqlalchemy as sa
@@ -33,6 +33,11 @@ _save = BulkInsert(
 _has_live_worker = sa.exists().where(
     workers.c.name == jobs.c.worker, workers.c.seen_at > sa.bindparam("since")
 )
+# A time far ahead is from a clock that has gone back since, and says nothing of the present.
+_is_heard = workers.c.seen_at.between(
+    sa.bindparam("now", type_=sa.Double) - LOST_AFTER, sa.bindparam("now", type_=sa.Double) + 60
+)
+_is_live = (workers.c.state == "live") & _is_heard
 _of_lost_workers = sa.select(jobs.c.id).where(
     jobs.c.state == str(State.RUNNING), jobs.c.worker.is_not(None), ~_has_live_worker
 )
@@ -73,6 +78,43 @@ def latest_heartbeats(connection: Connection) -> list[tuple[Heartbeat, float]]:
     return [(read_heartbeat(row.heartbeat), row.seen_at) for row in rows]
 
 
+def live(connection: Connection, now: float) -> list[Heartbeat]:
+    """The heartbeats of the workers that take jobs, by name."""
+    query = sa.select(workers.c.heartbeat).where(_is_live).order_by(workers.c.name)
+    return list(map(read_heartbeat, connection.scalars(query, {"now": now})))
+
+
+def heard(connection: Connection, now: float) -> list[tuple[Heartbeat, float]]:
+    """The heartbeat of each worker that is live or draining, with the time of its arrival."""
+    query = workers.select().where(workers.c.state != "stopped", _is_heard)
+    return [
+        (read_heartbeat(row.heartbeat), row.seen_at)
+        for row in connection.execute(query, {"now": now})
+    ]
+
+
+def live_among(connection: Connection, names: Collection[str], now: float) -> set[str]:
+    query = sa.select(workers.c.name).where(in_chunk(workers.c.name), _is_live)
+    return {row.name for row in run_in_chunks(connection, query, names, now=now)}
+
+
+def newest_first(connection: Connection) -> list[Heartbeat]:
+    """The heartbeat of each worker, by its start. Those that have stopped or are lost come last."""
+    since, beats = time.time() - LOST_AFTER, []
+    for row in connection.execute(workers.select()):
+        beat = read_heartbeat(row.heartbeat)
+        beats.append(
+            beat if row.seen_at > since else msgspec.structs.replace(beat, state="stopped")
+        )
+    return sorted(beats, key=lambda beat: (beat.state == "stopped", -beat.started_at))
+
+
+def clock_skews(connection: Connection, names: Collection[str]) -> dict[str, float]:
+    """The seconds by which each worker's clock was ahead at its last heartbeat."""
+    query = sa.select(workers.c.name, workers.c.sent_at - workers.c.seen_at)
+    return dict(run_in_chunks(connection, query.where(in_chunk(workers.c.name)), names))
+
+
 def remove_before(connection: Connection, when: float) -> None:
     connection.execute(workers.delete().where(workers.c.seen_at < when))
 
@@ -88,8 +130,9 @@ def statuses(connection: Connection) -> list[WorkerStatus]:
             started_at=moment(beat.started_at),
             seen_at=moment(row.seen_at),
             clock_skew=round(beat.sent_at - row.seen_at, 3),
+            is_cut_off=False,
         )
         if row.seen_at <= since:
-            fields.update(state="lost", busy=0, running=[])
+            fields.update(state="lost", busy=0, running=[], is_blocked=False)
         found.append(msgspec.convert(fields, WorkerStatus))
     return found

@@ -1,10 +1,10 @@
-"""The overview's bar charts, as heights from 0 to 100."""
+"""Bar charts, as heights from 0 to 100."""
 
 from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from broker_sched.protocol.fleet import Point, Stats
+from broker_sched.protocol.fleet import Point, Stats, TaskStats
 from broker_sched.web.dashboard.formatting import duration, number
 
 
@@ -23,17 +23,21 @@ class Chart(NamedTuple):
 
 
 def overview_charts(stats: Stats) -> list[Chart]:
+    wait = stats.average_wait_time
+    summary = f"{duration(wait)} on average" if wait else ""
+    return [*outcome_charts(stats), _chart(stats, "Wait time", summary, duration, _wait)]
+
+
+def outcome_charts(stats: Stats | TaskStats) -> list[Chart]:
     bar_span = duration(stats.window / len(stats.series))
 
     def jobs(count: float) -> str:
         return f"{number(count)} in {bar_span}"
 
     failures = f"{number(stats.failed)} failed, {number(stats.retried)} retried"
-    wait = stats.average_wait_time
     return [
         _chart(stats, "Throughput", f"{number(stats.succeeded)} succeeded", jobs, _succeeded),
         _chart(stats, "Failures", failures, jobs, _failed),
-        _chart(stats, "Wait time", f"{duration(wait)} on average" if wait else "", duration, _wait),
     ]
 
 
@@ -50,7 +54,7 @@ def _wait(point: Point) -> dict[str, float]:
 
 
 def _chart(
-    stats: Stats,
+    stats: Stats | TaskStats,
     title: str,
     summary: str,
     to_text: Callable[[float], str],

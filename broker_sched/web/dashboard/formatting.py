@@ -8,6 +8,8 @@ from urllib.parse import urlencode
 
 from markupsafe import Markup
 
+from broker_sched.model.masking import mask
+
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 _LONGEST_DATA = 20_000
 
@@ -20,6 +22,15 @@ def duration(seconds: float | None) -> str:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
     decimals = 0 if seconds >= 0.01 else 1
     return f"{max(seconds, 0) * 1000:.{decimals}f} ms"
+
+
+def period(seconds: float) -> str:
+    """A duration that somebody has chosen, exactly and as a form takes it: "1 d 1 h"."""
+    left, parts = round(seconds * 1000), []
+    for unit, size in (*_UNITS, ("ms", 0.001)):
+        count, left = divmod(left, round(size * 1000))
+        parts += [f"{count} {unit}"] if count else []
+    return " ".join(parts) or "0 s"
 
 
 def when(moment: datetime | None) -> Markup:
@@ -39,7 +50,7 @@ def _relative(moment: datetime) -> str:
 
 
 def exact(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+    return f"{moment:%Y-%m-%d %H:%M:%S %Z}"
 
 
 def took(subject: Any, since: str = "started_at") -> str:
@@ -51,11 +62,22 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}"
 
 
+def amount(value: float) -> str:
+    return f"{value:,.15g}"
+
+
+def shortened(name: str, length: int) -> str:
+    """Cuts out the middle, since names that begin alike mostly differ at the end."""
+    head = (length - 1) * 2 // 5
+    return name if len(name) <= length else f"{name[:head]}…{name[head + 1 - length :]}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def data(value: Any) -> str:
+    value = mask(value)  # A status masks no result, since programs read that.
     text = json.dumps(value, ensure_ascii=False)
     if 80 < len(text) <= _LONGEST_DATA:
         text = json.dumps(value, ensure_ascii=False, indent=2)
@@ -64,5 +86,6 @@ def data(value: Any) -> str:
 
 
 def url(path: str, given: dict[str, Any] | None = None, /, **more: Any) -> str:
+    """An address from the dashboard's root. Empty parameters are left out."""
     query = {name: value for name, value in ((given or {}) | more).items() if value}
     return f"{path}?{urlencode(query, doseq=True)}" if query else path

@@ -1,93 +1,132 @@
-"""Places a run's steps: a column for each level, with fan-outs as one box."""
+"""Chooses the boxes and edges of a run's graph. The browser lays them out.
 
-from collections import Counter, defaultdict
+Every edge is true of all the steps in its two boxes. A run that is too large to read is shown in
+part: what lies around one step, with a count on each box that has further neighbours.
+"""
+
+import collections
+import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import NamedTuple
 
-from broker_sched.model.status import StepStatus
+from broker_sched.model.outline import OutlineStep, attention_to
 
-WIDTH, HEIGHT = 176, 52
+MOST_BOXES = 120
 
-_COLUMN = WIDTH + 48
-_ROW = HEIGHT + 16
-_MARGIN = 8
-# If more steps than this share a level and a task, they are drawn as one box.
 _MOST_ALIKE = 6
-# A box takes the first of these that any of its steps has.
-_STATE_PRECEDENCE = ("failed", "running", "retrying", "queued", "scheduled", "waiting", "cancelled")
+"""If more steps than this have the same task, parents and children, they share a box."""
+_MOST_NEIGHBOURS = 10
+_MOST_EDGE_LEVELS = 1000
+"""The layout's time grows with how many levels all edges cross."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Box:
-    steps: list[StepStatus]
-    x: float = 0
-    y: float = 0
+    steps: list[OutlineStep]
+    key: str
+    """It stays the same as the states of its steps change."""
     parents: list["Box"] = field(default_factory=list)
+    children: list["Box"] = field(default_factory=list)
+    hidden: int = 0
+    """How many steps next to it are not shown."""
 
     @property
-    def counts(self) -> dict[str, int] | None:
-        """How many of the box's jobs are in each state, or None if it stands for one job."""
-        if len(self.steps) > 1:
-            return Counter(step.state.value for step in self.steps)
-        return self.steps[0].items
+    def first(self) -> OutlineStep:
+        """The step that needs the most attention."""
+        return self.steps[0]
 
     @property
-    def state(self) -> str:
-        states = {step.state.value for step in self.steps}
-        return next((state for state in _STATE_PRECEDENCE if state in states), min(states))
+    def counts(self) -> list[tuple[str, int]]:
+        """How many of its jobs are in each state, by attention. Empty if it is one job."""
+        many = collections.Counter(step.state for step in self.steps) if self.steps[1:] else None
+        return sorted((many or self.first.items or {}).items(), key=lambda it: attention_to(it[0]))
 
 
 class Graph(NamedTuple):
     boxes: list[Box]
-    edges: list[str]
-    """SVG paths."""
-    width: float
-    height: float
-    box_size: tuple[int, int] = (WIDTH, HEIGHT)
+    edges: list[tuple[int, int]]
+    """The indexes of a parent and its child."""
+    focus: Box | None
+    shown: int
+    """How many steps the boxes hold."""
 
 
-def lay_out(steps: list[StepStatus]) -> Graph:
-    columns = _columns(steps)
-    boxes = [box for column in columns for box in column]
-    box_of_step = {step.name: box for box in boxes for step in box.steps}
-    tallest = max(map(len, columns), default=0)
-    for index, column in enumerate(columns):
-        for box in column:
-            after = (box_of_step.get(name) for step in box.steps for name in step.after)
-            box.parents = list(filter(None, dict.fromkeys(after)))
-        # Each box goes near its parents, so that few edges cross.
-        column.sort(key=lambda box: fmean([parent.y for parent in box.parents] or [0]))
-        for row, box in enumerate(column):
-            box.x = _MARGIN + index * _COLUMN
-            box.y = _MARGIN + (row + (tallest - len(column)) / 2) * _ROW
-    edges = [_edge(parent, box) for box in boxes for parent in box.parents]
-    height = tallest * _ROW + (_ROW // 2 if any(map(_skips_a_column, boxes)) else 0)
-    return Graph(boxes, edges, (len(columns) - 1) * _COLUMN + WIDTH + 2 * _MARGIN, height)
+def of_run(steps: Sequence[OutlineStep], focus_name: str | None = None) -> Graph:
+    """It opens at the named step, or else at the one that needs the most attention."""
+    box_of = _boxes(steps)
+    boxes = list(dict.fromkeys(box_of.values()))
+    by_attention = heapq.nsmallest(MOST_BOXES, boxes, key=_attention)
+    focus = box_of.get(focus_name or "") or next(iter(by_attention), None)
+    chosen = set(boxes)
+    if focus and (
+        len(boxes) > MOST_BOXES
+        or sum(_edge_levels(b, b.parents) for b in boxes) > _MOST_EDGE_LEVELS
+    ):
+        chosen = _around([focus, *by_attention])
+    index_of = {box: index for index, box in enumerate(b for b in boxes if b in chosen)}
+    for box in index_of:
+        box.hidden = sum(len(b.steps) for b in box.parents + box.children if b not in chosen)
+    edges = [(index_of[p], i) for box, i in index_of.items() for p in box.parents if p in chosen]
+    return Graph(list(index_of), edges, focus, sum(len(box.steps) for box in chosen))
 
 
-def _columns(steps: list[StepStatus]) -> list[list[Box]]:
-    alike = Counter((step.level, step.task) for step in steps)
-    levels: dict[int, dict[object, Box]] = defaultdict(dict)
+def _boxes(steps: Sequence[OutlineStep]) -> dict[str, Box]:
+    """The box of each step, by the step's name."""
+    children = collections.defaultdict(list)
     for step in steps:
-        key = (step.task,) if alike[step.level, step.task] > _MOST_ALIKE else step.name
-        levels[step.level].setdefault(key, Box([])).steps.append(step)
-    return [list(levels[level].values()) for level in sorted(levels)]
+        for name in step.after:
+            children[name].append(step.name)
+    alike = collections.defaultdict(list)
+    for step in steps:
+        links = frozenset(step.after), tuple(children.get(step.name, ()))
+        alike[step.name if step.items else (step.task, links)].append(step)
+
+    boxes = [box for group in alike.values() for box in _split(group)]
+    box_of = {step.name: box for box in boxes for step in box.steps}
+    for box in boxes:
+        for parent in dict.fromkeys(map(box_of.get, box.steps[0].after)):
+            if parent is not None:  # While a large run is being stored, it may not be there yet.
+                box.parents.append(parent)
+                parent.children.append(box)
+    return box_of
 
 
-def _skips_a_column(box: Box) -> bool:
-    return any(box.x - parent.x > _COLUMN for parent in box.parents)
+def _split(alike: list[OutlineStep]) -> list[Box]:
+    """Steps that have failed never hide in a box with others."""
+    if len(alike) <= _MOST_ALIKE:
+        return [Box([step], step.name) for step in alike]
+    failed = [step for step in alike if step.state == "failed"]
+    rest = [step for step in alike if step.state != "failed"]
+    groups = [failed] if len(failed) > _MOST_ALIKE else [[step] for step in failed]
+    return [
+        Box(sorted(group, key=lambda step: step.attention), group[0].name)
+        for group in (*groups, rest)
+        if group
+    ]
 
 
-def _edge(parent: Box, child: Box) -> str:
-    x1, y1 = parent.x + WIDTH, parent.y + HEIGHT / 2
-    x2, y2 = child.x, child.y + HEIGHT / 2
-    bend = (_COLUMN - WIDTH) / 2
-    if child.x - parent.x <= _COLUMN:
-        return f"M{x1:g} {y1:g}C{x1 + bend:g} {y1:g} {x2 - bend:g} {y2:g} {x2:g} {y2:g}"
-    # The edge passes below the boxes in between, or it would seem to end at one of them.
-    low = max(y1, y2) + _ROW / 2
-    return (
-        f"M{x1:g} {y1:g}C{x1 + bend:g} {y1:g} {x1 + bend:g} {low:g} {x1 + 2 * bend:g} {low:g}"
-        f"H{x2 - 2 * bend:g}C{x2 - bend:g} {low:g} {x2 - bend:g} {y2:g} {x2:g} {y2:g}"
-    )
+def _around(starts: list[Box]) -> set[Box]:
+    """The boxes nearest to the first start, and then to the others, as far as there is room."""
+    chosen: set[Box] = set()
+    room = _MOST_EDGE_LEVELS
+    for start in starts:
+        waiting = collections.deque([start])
+        while waiting and len(chosen) < MOST_BOXES:
+            if (box := waiting.popleft()) in chosen:
+                continue
+            cost = _edge_levels(box, [b for b in box.parents + box.children if b in chosen])
+            if cost <= room:
+                chosen.add(box)
+                room -= cost
+                for side in (box.parents, box.children):
+                    waiting += heapq.nsmallest(_MOST_NEIGHBOURS, side, key=_attention)
+    return chosen
+
+
+def _attention(box: Box) -> int:
+    return box.first.attention
+
+
+def _edge_levels(box: Box, neighbours: list[Box]) -> int:
+    return sum(abs(box.first.level - other.first.level) for other in neighbours)

@@ -45,7 +45,9 @@ class Redeliveries:
         self.streak = MAX_STREAK
         self._orphaned_at = time.monotonic()
         for delivery in unsettled:
-            if delivery.started_at is not None:
+            if delivery.started_at is not None and delivery.stretch is not None:
+                delivery.lose_stretch()  # The journal lets any worker go on from its last step.
+            elif delivery.started_at is not None:
                 self._orphans[delivery.fingerprint] = delivery
 
     def adopt(self, redelivery: Delivery) -> bool:
@@ -137,7 +139,7 @@ class CrashIsolation:
         It tells all workers that the job runs alone, which is their proof if this one dies. It
         also waits until the broker has all acks, so that a crash would redeliver no other job.
         """
-        if len(lone_job.acks.unsettled) != 1 or self._slots:
+        if self._subscriptions.count_unsettled() != 1 or self._slots:
             return False
         await self._announce_runs_alone(lone_job)
         await self._subscriptions.round_trip()

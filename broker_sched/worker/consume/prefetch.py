@@ -8,7 +8,6 @@ those, and `held` is how many it has, running or waiting for a slot.
 """
 
 import enum
-import math
 
 from broker_sched.settings import MIB
 
@@ -20,6 +19,7 @@ MAX_EXTRA = 512
 
 _SECONDS_AHEAD = 0.04
 _MAX_EXTRA_BYTES = 16 * MIB
+_JOBS_FOR_A_FULL_STEP = 16
 
 
 class PrefetchPolicy:
@@ -48,8 +48,11 @@ class PrefetchPolicy:
 
     def _update_estimates(self) -> None:
         latest = max(self._observed_seconds / self._observed_jobs, 1e-6)
-        # The estimate follows slower jobs at once, and faster ones step by step.
-        self._job_seconds = max(latest, math.sqrt(latest * (self._job_seconds or latest)))
+        earlier = self._job_seconds or latest
+        # The estimate follows slower jobs at once, and faster ones in steps of at most halfway. A
+        # few quick jobs among slow ones move it little, or the prefetch would swing to and fro.
+        step = min(self._observed_jobs / _JOBS_FOR_A_FULL_STEP, 1) / 2
+        self._job_seconds = max(latest, earlier * (latest / earlier) ** step)
         self._job_bytes = max(self._observed_bytes / self._observed_jobs, 1)
         self._forget_observations()
 

@@ -24,8 +24,8 @@ class QuorumQuirks:
 
     def __init__(self, acks: Acks[Delivery], route_exchange: str, *, is_quorum: bool) -> None:
         self.is_quorum = is_quorum
-        self._acks = acks
-        self._channel = acks.channel
+        self.acks = acks
+        self.channel = acks.channel
         self._route_exchange = route_exchange
         self._anchored: set[str] = set()
 
@@ -33,12 +33,12 @@ class QuorumQuirks:
         """Publishes to the queue on the consuming channel, so that the queue keeps watching it."""
         if self.is_quorum and queue not in self._anchored:
             self._anchored.add(queue)
-            self._channel.check_open()
-            FrameWriter(self._channel.pika).send([anchor(self._route_exchange, queue)])
+            self.channel.check_open()
+            FrameWriter(self.channel.pika).send([anchor(self._route_exchange, queue)])
 
     def deferring_acks(self) -> contextlib.AbstractContextManager[None]:
         """Delays acks while subscriptions are cancelled, since each would let another job leave."""
-        return self._acks.deferred() if self.is_quorum else contextlib.nullcontext()
+        return self.acks.deferred() if self.is_quorum else contextlib.nullcontext()
 
     async def until_none_in_transit(
         self, consumer_tag: str, broker_name: str, prefetch: int
@@ -48,7 +48,7 @@ class QuorumQuirks:
             return
         deadline = time.monotonic() + _MAX_CANCEL_WAIT_SECONDS
         while self._unsettled_count(consumer_tag) < prefetch:
-            if not await self._channel.ready_count(broker_name) or time.monotonic() > deadline:
+            if not await self.channel.ready_count(broker_name) or time.monotonic() > deadline:
                 return
 
     def may_be_stranded(self, *, came_from_cancelled: bool) -> bool:
@@ -59,5 +59,5 @@ class QuorumQuirks:
         return self.is_quorum and came_from_cancelled
 
     def _unsettled_count(self, consumer_tag: str) -> int:
-        unsettled = self._acks.unsettled.values()
+        unsettled = self.acks.unsettled.values()
         return sum(delivery.consumer_tag == consumer_tag for delivery in unsettled)

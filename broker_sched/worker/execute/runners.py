@@ -1,15 +1,17 @@
 """Takes jobs from the slots to their executors, away from the connection's loop."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
 import uvloop
 
+from broker_sched import logs
 from broker_sched.executors.process.pool import NOT_IMPORTABLE
 from broker_sched.executors.thread import ThreadExecutor
 from broker_sched.hooks import Execution, Executor, WorkerInfo
@@ -18,10 +20,11 @@ from broker_sched.hooks.observers import Observers
 from broker_sched.loops import LoopThread
 from broker_sched.model.errors import ConfigError, nearest
 from broker_sched.model.outcome import Outcome
+from broker_sched.tasks.context import CANCEL_POLL_SECONDS, current_job
 from broker_sched.tasks.definition import ASYNCIO, PROCESS, THREAD
 from broker_sched.tasks.execution import run_async
 from broker_sched.tasks.registry import Registry
-from broker_sched.worker.delivery import Delivery, Runner
+from broker_sched.worker.delivery import Runner, Work
 from broker_sched.worker.execute.instrumentation import Instrumentation
 from broker_sched.worker.execute.slots import Slots
 
@@ -44,30 +47,50 @@ class _Context(NamedTuple):
 class _ThreadRunner:
     """Runs plain functions. A thread that ends one job takes the next, if it is for this runner."""
 
-    def __init__(self, executor: ThreadExecutor, context: _Context) -> None:
+    def __init__(self, executor: ThreadExecutor, task_loop: LoopThread, context: _Context) -> None:
         self._executor = executor
+        self._run_coroutine = functools.partial(_run_on, task_loop.loop)
         self._slots, self._max_result_size, self._instrumentation = context
 
-    def start(self, delivery: Delivery) -> None:
-        self._executor.hand_over(functools.partial(self._run, delivery))
+    def start(self, work: Work) -> None:
+        self._executor.hand_over(functools.partial(self._run, work))
 
-    def cancel(self, delivery: Delivery) -> None:
+    def cancel(self, work: Work) -> None:
         """Does nothing, since nothing can stop a thread."""
 
-    def _run(self, delivery: Delivery | None) -> None:
-        while delivery is not None:
-            delivery = self._slots.finish(
-                delivery, delivery.cancelled_or_expired() or self._attempt(delivery)
-            )
+    def _run(self, work: Work | None) -> None:
+        while work is not None:
+            work = self._slots.finish(work, work.cancelled_or_expired() or self._attempt(work))
 
-    def _attempt(self, delivery: Delivery) -> Outcome:
-        execution = delivery.execution(self._max_result_size)
+    def _attempt(self, work: Work) -> Outcome:
+        execution = work.execution(self._max_result_size)
+        execution._run_coroutine = self._run_coroutine
         if self._instrumentation is None:
             return self._executor.run_here(execution)
-        outcome = self._instrumentation.begin(delivery, execution, in_child=False)
+        outcome = self._instrumentation.begin(work, execution, in_child=False)
         if outcome is None:
             outcome = self._executor.run_here(execution)
-        return self._instrumentation.end(delivery, execution, outcome)
+        return self._instrumentation.end(work, execution, outcome)
+
+
+def _run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Awaits what a job's plain function returned on the loop of the `async def` tasks."""
+
+    async def keep_exception() -> tuple[Any, BaseException | None]:
+        try:
+            return await coroutine, None
+        except BaseException as error:  # A future would change some, and the loop dies of others.
+            return None, error
+
+    job = current_job()
+    future = asyncio.run_coroutine_threadsafe(keep_exception(), loop)
+    while not concurrent.futures.wait([future], CANCEL_POLL_SECONDS).done:
+        if job.cancelled and future.cancel():
+            raise asyncio.CancelledError
+    value, error = future.result()
+    if error is not None:
+        raise error
+    return value
 
 
 class _LoopRunner:
@@ -85,19 +108,19 @@ class _LoopRunner:
         self._in_child = in_child
         self._run_execution = run
         self._slots, self._max_result_size, self._instrumentation = context
-        self._tasks: dict[Delivery, asyncio.Task[None]] = {}
+        self._tasks: dict[Work, asyncio.Task[None]] = {}
 
-    def start(self, delivery: Delivery) -> None:
-        self.thread.loop.call_soon_threadsafe(self._spawn, delivery)
+    def start(self, work: Work) -> None:
+        self.thread.loop.call_soon_threadsafe(self._spawn, work)
 
-    def cancel(self, delivery: Delivery) -> None:
-        self.thread.loop.call_soon_threadsafe(self._cancel, delivery)
+    def cancel(self, work: Work) -> None:
+        self.thread.loop.call_soon_threadsafe(self._cancel, work)
 
-    def _cancel(self, delivery: Delivery) -> None:
+    def _cancel(self, work: Work) -> None:
         # A task that is cancelled before its first step would never free its slot.
         # `_run` sees the cancel itself, and does not start that job.
-        if delivery in self._tasks and delivery.has_begun:
-            self._tasks[delivery].cancel()
+        if work in self._tasks and work.has_begun:
+            self._tasks[work].cancel()
 
     async def interrupt(self) -> None:
         await asyncio.sleep(0)  # A task that is cancelled before its first step leaves a warning.
@@ -106,33 +129,35 @@ class _LoopRunner:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _spawn(self, delivery: Delivery) -> None:
-        self._tasks[delivery] = self.thread.loop.create_task(
-            self._run(delivery), context=contextvars.Context()
+    def _spawn(self, work: Work) -> None:
+        self._tasks[work] = self.thread.loop.create_task(
+            self._run(work), context=contextvars.Context()
         )
 
-    async def _run(self, delivery: Delivery) -> None:
-        execution = delivery.execution(self._max_result_size)
-        if (outcome := delivery.cancelled_or_expired()) is None:
+    async def _run(self, work: Work) -> None:
+        if (outcome := work.cancelled_or_expired()) is None:
+            execution = work.execution(self._max_result_size)
             if self._instrumentation is not None:
-                outcome = self._instrumentation.begin(delivery, execution, in_child=self._in_child)
+                outcome = self._instrumentation.begin(work, execution, in_child=self._in_child)
             if outcome is None:
-                outcome = await run_async(execution, self._run_execution, delivery.timeout)
+                outcome = await run_async(execution, self._run_execution, work.timeout)
             if self._instrumentation is not None:
-                outcome = self._instrumentation.end(delivery, execution, outcome)
-        del self._tasks[delivery]
-        if following := self._slots.finish(delivery, outcome):
+                outcome = self._instrumentation.end(work, execution, outcome)
+        del self._tasks[work]
+        if following := self._slots.finish(work, outcome):
             self._spawn(following)
 
 
 class Runners:
     """The executors of one worker, and the app's start and stop hooks around them."""
 
-    def __init__(self, registry: Registry, worker: WorkerInfo, slots: Slots) -> None:
+    def __init__(
+        self, registry: Registry, plugins: Plugins, worker: WorkerInfo, slots: Slots
+    ) -> None:
         self._registry = registry
         self._worker = worker
         self._slots = slots
-        self._plugins = Plugins(worker._settings, registry.plugins).checked()
+        self._plugins = plugins
         self.observers = Observers(self._plugins)
         registry.add_plugin_tasks(self._plugins.tasks())
         registry.check()
@@ -149,6 +174,8 @@ class Runners:
     async def start(self) -> None:
         await asyncio.to_thread(self._registry.run_start_hooks, self._task_loop.run)
         self._hooks_ran = True
+        logs.enable_ours()  # A hook may have set up logging.
+        logs.capture.attach()
         # After the app's hooks, which may set up what a plugin looks for, such as a tracer.
         await asyncio.to_thread(self._plugins.activate, "worker")
         instrumentation = Instrumentation(self._plugins, self.observers)
@@ -166,7 +193,7 @@ class Runners:
                 raise ConfigError(f"executor {name!r} did not start: {error}") from error
             self._started.append((executor, thread))
             self._by_name[name] = (
-                _ThreadRunner(executor, context)
+                _ThreadRunner(executor, self._task_loop, context)
                 if type(executor) is ThreadExecutor
                 else _LoopRunner(executor.run, thread, context, in_child=name == PROCESS)
             )
@@ -197,6 +224,7 @@ class Runners:
                 log.exception("executor %s did not stop cleanly", type(executor).__name__)
         await asyncio.to_thread(self.observers.close)
         if self._hooks_ran:
+            logs.capture.detach()
             await asyncio.to_thread(self.observers.tell, "on_worker_stop", self._worker)
             await asyncio.to_thread(
                 self._registry.run_stop_hooks,

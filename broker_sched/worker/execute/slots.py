@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 from broker_sched.model.outcome import Outcome
 from broker_sched.model.priority import Priority
-from broker_sched.worker.delivery import Delivery
+from broker_sched.worker.delivery import Delivery, DeliveryBatch, Work
+from broker_sched.worker.execute.gathering import Entry, Gathering
 
 Finished = tuple[Delivery, Outcome, float]
 """A job that has run, its outcome, and when it ended."""
@@ -37,23 +38,37 @@ class Slots:
         self._on_finished = on_finished
         self._lock = threading.Lock()
         self._arrivals = itertools.count()
-        self._waiting: list[tuple[int, int, Delivery]] = []
-        self._running: set[Delivery] = set()
+        self._waiting: list[Entry] = []
+        self._gathering = Gathering()
+        self._running: set[Work] = set()
         self._reserved: set[Delivery] = set()
         self._finished: list[Finished] = []
 
     def __len__(self) -> int:
-        """How many jobs wait or run."""
+        """How many slots are in use, and how many jobs wait for a slot of their own."""
         return len(self._waiting) + len(self._running)
 
-    def running(self) -> list[Delivery]:
+    def work(self) -> list[Work]:
+        """What runs in each slot that is in use."""
         with self._lock:
             return list(self._running)
+
+    def occupants(self) -> list[Delivery]:
+        """One job for each slot that is in use. A batch's first job stands for it."""
+        return [_jobs_of(work)[0] for work in self.work()]
+
+    def running(self) -> list[Delivery]:
+        return [delivery for work in self.work() for delivery in _jobs_of(work)]
 
     def waiting(self) -> list[Delivery]:
         """The jobs that have no slot yet, in the order in which they would start."""
         with self._lock:
-            return [entry[2] for entry in sorted(self._waiting)]
+            return [entry[2] for entry in sorted([*self._waiting, *self._gathering.entries()])]
+
+    def gathering(self) -> list[Delivery]:
+        """Those of the waiting jobs that will run in a batch."""
+        with self._lock:
+            return [entry[2] for entry in self._gathering.entries()]
 
     def was_overtaken(self, waiting: Delivery) -> bool:
         """Whether a job that arrived later than this one has got a slot."""
@@ -63,29 +78,37 @@ class Slots:
         """Lets a job wait for a slot. It starts at a later `fill` or `finish`."""
         priority = min(delivery.properties.priority or 0, _HIGHEST_PRIORITY)  # As the broker does.
         with self._lock:
-            heapq.heappush(self._waiting, (-priority, next(self._arrivals), delivery))
+            entry = -priority, next(self._arrivals), delivery
+            if delivery.batch_size:
+                self._gathering.add(entry)
+            else:
+                heapq.heappush(self._waiting, entry)
 
     def fill(self) -> None:
         """Starts waiting jobs in all free slots."""
         with self._lock:
             starting = list(iter(self._take_next, None))
-        for delivery in starting:
-            delivery.runner.start(delivery)
+        for work in starting:
+            work.runner.start(work)
 
-    def finish(self, delivery: Delivery, outcome: Outcome) -> Delivery | None:
-        """Frees a job's slot. Returns the next job, if the caller's own runner is to run it."""
+    def finish(self, work: Work, outcome: Outcome) -> Work | None:
+        """Frees a slot. Returns the next work, if the caller's own runner is to run it."""
         with self._lock:
-            if delivery not in self._running:
+            if work not in self._running:
                 return None  # It was abandoned.
-            self._running.remove(delivery)
+            self._running.remove(work)
             if self.reserves_freed_slots:
-                self._reserved.add(delivery)
-            self._finished.append((delivery, outcome, time.time()))
-            is_first = len(self._finished) == 1
+                self._reserved.add(_jobs_of(work)[0])
+            is_first, now = not self._finished, time.time()
+            if isinstance(work, Delivery):
+                self._finished.append((work, outcome, now))
+            else:
+                self._finished += [(job, its, now) for job, its in work.outcomes(outcome).items()]
+                self._gathering.expect_more_like(work, now)
             following = self._take_next()
         if is_first:
             self._on_finished()
-        if following is None or following.runner is delivery.runner:
+        if following is None or following.runner is work.runner:
             return following
         following.runner.start(following)
         return None
@@ -112,21 +135,23 @@ class Slots:
         with self._lock:
             entries = sorted(self._waiting)
             self._waiting = [entry for entry in entries if not chosen(entry[2])]
-            return [entry[2] for entry in entries if chosen(entry[2])]
+            withdrawn = [entry for entry in entries if chosen(entry[2])]
+            return [entry[2] for entry in sorted(withdrawn + self._gathering.withdraw(chosen))]
 
     def abandon(self) -> list[Delivery]:
         """Takes out the running jobs. They may go on, but their outcomes are ignored."""
         with self._lock:
-            running = list(self._running)
-            self._running = set()
-        return running
+            running, self._running = self._running, set()
+        return [delivery for work in running for delivery in _jobs_of(work)]
 
-    def _take_next(self) -> Delivery | None:
-        """Gives a slot to the first waiting job, if one may start. The caller holds the lock."""
+    def _take_next(self) -> Work | None:
+        """Gives a slot to the first waiting work, if any may start. The caller holds the lock."""
         taken = len(self._running) + len(self._reserved)
-        if not self._waiting or self.is_paused or taken >= self.size:
+        if self.is_paused or taken >= self.size or self.starts == self.max_starts:
             return None
-        if self.starts == self.max_starts:
+        if self._gathering.groups and (batch := self._take_batch()):
+            return batch
+        if not self._waiting:
             return None
         self.starts += 1
         delivery = heapq.heappop(self._waiting)[2]
@@ -135,3 +160,20 @@ class Slots:
             self._newest_started_picked_at = delivery.picked_at
         self._running.add(delivery)
         return delivery
+
+    def _take_batch(self) -> DeliveryBatch | None:
+        now = time.time()
+        group = self._gathering.first_ripe(now)
+        if group is None or (self._waiting and self._waiting[0] < group.entries[0]):
+            return None
+        starts_left = group.size if self.max_starts is None else self.max_starts - self.starts
+        batch = self._gathering.take(group, min(group.size, starts_left))
+        self.starts += len(batch.members)
+        for delivery in batch.members:
+            delivery.started_at = now
+        self._running.add(batch)
+        return batch
+
+
+def _jobs_of(work: Work) -> list[Delivery]:
+    return [work] if isinstance(work, Delivery) else work.members

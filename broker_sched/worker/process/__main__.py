@@ -11,7 +11,7 @@ import sys
 import msgspec
 import uvloop
 
-from broker_sched import logs
+from broker_sched import forks, logs
 from broker_sched.loops import first_of
 from broker_sched.model.errors import BrokerSchedError
 from broker_sched.processes import die_with_parent
@@ -44,12 +44,14 @@ async def _run(
     stop = asyncio.Event()
     hurry = asyncio.Event()
 
-    def on_sigterm() -> None:
+    def on_stop_signal() -> None:
         stop.set()
         loop.call_later(options.grace, hurry.set)
 
-    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+    loop.add_signal_handler(signal.SIGTERM, on_stop_signal)
+    loop.add_signal_handler(signal.SIGINT, on_stop_signal)
     loop.add_signal_handler(HURRY, hurry.set)
+    forks.keep_back_handlers([signal.SIGTERM, signal.SIGINT, HURRY])
 
     async def drain_when_due() -> None:
         await first_of(stop.wait(), until_limit_reached(worker.slots, options.max_megabytes))
