@@ -1,10 +1,4 @@
-import os
-
 SECRET_KEY = "only an example"
-INSTALLED_APPS = ["store"]
-DATABASES = {
-    "default": {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": os.environ.get("STORE_DATABASE", "store.db"),
-    }
-}
+INSTALLED_APPS = ["broker_sched_django", "store"]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "store.db"}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

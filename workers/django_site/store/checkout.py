@@ -1,17 +1,18 @@
 """What a view would call."""
 
-from django.db import transaction
+from broker_sched_django import app
+from django.db import connection, transaction
 
-from jobs import app
+from broker_sched import JobHandle
 from store.models import Order
 from store.tasks import confirm
 
 
 @transaction.atomic
-def place_order(email: str, *, is_paid: bool) -> str:
-    """Returns the job's id. No job is sent if the transaction is rolled back."""
-    job = confirm.prepare(Order.objects.create(email=email).id)
-    transaction.on_commit(lambda: app.submit(job))
+def place_order(email: str, *, is_paid: bool) -> JobHandle[str]:
+    """The job exists if and only if the order does."""
+    order = Order.objects.create(email=email)
+    job = app.submit_in(connection, confirm.prepare(order.id))
     if not is_paid:
         raise ValueError("the card was refused")
-    return job.id
+    return job

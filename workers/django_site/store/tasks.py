@@ -1,4 +1,5 @@
-from jobs import app
+from broker_sched_django import app
+
 from store.models import Order
 
 

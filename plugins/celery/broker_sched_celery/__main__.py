@@ -1,0 +1,3 @@
+from broker_sched_celery.cli import main
+
+main()

@@ -1,0 +1,1 @@
+raise ImportError("this app needs a package that is not installed")
