@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from broker_sched.hooks import Submission
 from broker_sched_triage import rules
 from broker_sched_triage.cache import Cache
-from broker_sched_triage.decision import Advice, Source
+from broker_sched_triage.decision import Advice, Source, priority_of
 from broker_sched_triage.facts import JobFacts, deadline_of, payload_of, starts_in
 from broker_sched_triage.queue_load import LoadReader, QueueLoad
 from broker_sched_triage.settings import Settings
@@ -57,6 +57,8 @@ class Adviser:
         answer = self._answer((submission.namespace, facts.cache_key()), facts, batch)
         if isinstance(answer, str):
             return "rules", rules.advise(facts, answer)
+        if rules.is_urgent(facts) and priority_of(answer, priority) < priority:
+            return "rules", rules.advise(facts, "the model would have lowered its priority")
         source: Source = "cache" if batch.has_called == had_called else "model"
         return source, answer
 

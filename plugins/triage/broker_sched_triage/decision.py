@@ -28,17 +28,20 @@ class Advice(msgspec.Struct):
         self.warnings = [text[:_LONGEST_TEXT] for text in self.warnings[:_MOST_WARNINGS]]
 
 
+def priority_of(advice: Advice, default_priority: int) -> int:
+    if advice.verdict == "URGENT":
+        return int(Priority.CRITICAL)
+    if advice.verdict == "DEFER":
+        return int(max(min(advice.priority, default_priority - 1), Priority.LOW))
+    return advice.priority
+
+
 def decide(source: Source, advice: Advice, default_priority: int) -> dict[str, Any]:
     """Turns advice into the decision that is stored as `meta["triage"]`."""
-    priority = advice.priority
-    if advice.verdict == "URGENT":
-        priority = Priority.CRITICAL
-    elif advice.verdict == "DEFER":
-        priority = max(min(priority, default_priority - 1), Priority.LOW)
     return {
         "source": source,
         "verdict": advice.verdict,
-        "priority": int(priority),
+        "priority": priority_of(advice, default_priority),
         "reason": advice.reason,
         "estimated_wait": advice.estimated_wait,
         "warnings": advice.warnings,

@@ -17,6 +17,10 @@ def advise(facts: JobFacts, why: str) -> Advice:
     )
 
 
+def is_urgent(facts: JobFacts) -> bool:
+    return advise(facts, "").verdict == "URGENT"
+
+
 def _verdict(facts: JobFacts, wait: float) -> tuple[str, str]:
     if facts.deadline is not None:
         if facts.deadline <= 0:

@@ -198,9 +198,9 @@ def test_the_request_follows_the_chat_api_and_keeps_the_payload_back(api, monkey
     path, authorization, request = api.last
     assert (path, authorization) == ("/openai/v1/chat/completions", f"Bearer {KEY}")
     system, user = request.pop("messages")
+    del request["response_format"]
     assert request == {
         "model": "openai/gpt-oss-20b",
-        "response_format": {"type": "json_object"},
         "max_completion_tokens": 1000,
         "reasoning_effort": "low",
     }
@@ -216,6 +216,21 @@ def test_the_request_follows_the_chat_api_and_keeps_the_payload_back(api, monkey
     ]
     offer(Triage(model="other", url=f"{api.url}/chat/completions/"))
     assert (api.last[0], "reasoning_effort" in api.last[2]) == (path, False)
+
+
+def test_it_asks_for_a_schema_until_the_api_refuses_one(api):
+    triage = Triage(api_key=KEY)
+    api.answer = lambda prompt: refusal(400, "json_validate_failed")
+    offer(triage, Job("a"))
+    message = "This model does not support response format `json_schema`"
+    api.answer = lambda prompt: (400, {"error": {"message": message}})
+    assert offer(triage, Job("b"))["source"] == "rules"
+    schema = api.last[2]["response_format"]["json_schema"]["schema"]
+    # Strict mode demands that every field is required.
+    assert schema["required"] == list(schema["properties"]) == list(advice())
+    api.answer = lambda prompt: completion(advice())
+    assert offer(triage, Job("c"))["source"] == "model"
+    assert api.last[2]["response_format"] == {"type": "json_object"}
 
 
 def test_an_allowed_payload_is_masked_cut_and_judged_on_its_own(api):
@@ -258,6 +273,7 @@ def test_an_answer_is_kept_for_30_seconds_for_a_task_and_a_state_of_its_queue(ap
         (refusal(401, "invalid_api_key"), "answered 401 invalid_api_key", 30),
         ((503, "<html>"), "answered 503", 30),
         (None, "failed with RemoteProtocolError", 30),
+        (refusal(400, "model_decommissioned"), "answered 400 model_decommissioned", 30),
         (refusal(400, "json_validate_failed"), "answered 400 json_validate_failed", 0),
         ((200, {"choices": []}), "invalid", 0),
         (completion(None), "invalid", 0),
@@ -300,6 +316,21 @@ def test_a_model_that_hangs_is_waited_for_once(api):
 def test_a_fault_in_triage_itself_fails_no_submit(monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "absent.pem")
     assert "triage met FileNotFoundError" in offer(Triage(api_key=KEY))["reason"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "deadline", "expected"),
+    [
+        (advice("DEFER", 4), 30, ("rules", 10)),
+        (advice("NORMAL", 3), 30, ("rules", 10)),
+        (advice("NORMAL", 4), 30, ("model", 4)),
+        (advice("DEFER", 4), 5000, ("model", 3)),
+    ],
+)
+def test_the_model_cannot_lower_a_job_whose_deadline_is_near(api, answer, deadline, expected):
+    api.answer = lambda prompt: completion(answer)
+    decision = offer(Triage(api_key=KEY), Job("a", expires_at=in_seconds(deadline)))
+    assert (decision["source"], decision["priority"]) == expected
 
 
 def test_a_wordy_answer_is_cut(api):
