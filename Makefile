@@ -20,6 +20,11 @@ else
 	$(BIN)/python $(PYTEST) $(or $(ONLY),tests/unit tests/store tests/integration plugins)
 endif
 
+# The tests on another version of Python, as in `make test-python-3.14`.
+test-python-%: $(VENV)/.local
+	$(MAKE) test VENV=$(VENV)/python-$* PYTHON="$$($(BIN)/python -m tests.support.pythons $*)" \
+		ONLY="$(or $(ONLY),tests/unit tests/integration)"
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -261,3 +261,18 @@ def both(label, customer):
 app.task(name="rated.in.child", executor="process", limits=[Limit("child", rate="1/s")])(
     sleep.__wrapped__
 )
+
+
+@app.task(name="chatty", retry=QUICKLY)
+def chatty(*lines, gate=None, fails=0):
+    for line in lines:
+        logging.getLogger("sample").warning("%s, in attempt %d", line, current_job().attempt)
+    current_job().progress(1_249_993, 2_000_000, lines[0] if lines else None)
+    if gate:
+        gated(current_job().id, gate)
+    if current_job().attempt <= fails:
+        raise ValueError(lines[0])
+    return {"token": "result-s3cret"}
+
+
+app.task(name="chatty.in.child", executor="process", retry=QUICKLY)(chatty.__wrapped__)

@@ -22,6 +22,13 @@ async def query_async():
     return query()
 
 
+@app.durable(name="lasts")
+def lasts(steps):
+    steps.sleep("nap", 0.01)
+    steps.call("child", noop.prepare())
+    return steps.run("query", query)
+
+
 @app.task(name="submits")
 def submits():
     return noop.submit().id

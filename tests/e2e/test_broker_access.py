@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from broker_sched import BrokerUnavailable, ConfigError
 from tests.support.clients import either_client
@@ -16,6 +18,22 @@ PASSWORD = "p@ss:w/o?r#d,%é"
 VHOST = "shop/eu 1"
 
 
+def without_key_usage(authority):
+    """The CA's certificate as `openssl req -x509` makes one, which a strict check refuses."""
+    whole = x509.load_pem_x509_certificate(authority.cert_pem.bytes())
+    key = serialization.load_pem_private_key(authority.private_key_pem.bytes(), None)
+    builder = x509.CertificateBuilder(
+        whole.issuer,
+        whole.subject,
+        whole.public_key(),
+        whole.serial_number,
+        whole.not_valid_before_utc,
+        whole.not_valid_after_utc,
+        [each for each in whole.extensions if not isinstance(each.value, x509.KeyUsage)],
+    )
+    return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
 class Site:
     """A broker that demands a client certificate from a private CA."""
 
@@ -24,10 +42,14 @@ class Site:
         authority = trustme.CA()
         authority.cert_pem.write_to_path(folder / "ca.pem")
         trustme.CA().cert_pem.write_to_path(folder / "other-ca.pem")
+        (folder / "lax-ca.pem").write_bytes(without_key_usage(authority))
         for name, host in (("node", "localhost"), ("client", "client.test")):
             issued = authority.issue_cert(host, common_name=name)
             issued.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
             issued.private_key_pem.write_to_path(folder / f"{name}.key")
+        # With a chain of its own, or OpenSSL would send the lax certificate to the broker.
+        chain = (folder / "client.pem").read_bytes() + authority.cert_pem.bytes()
+        (folder / "chain.pem").write_bytes(chain)
         self.port = free_port()
         self.config = f"""
             listeners.ssl.1 = 127.0.0.1:{self.port}
@@ -112,3 +134,11 @@ def test_the_least_permissions_are_enough_and_keep_a_publisher_from_steering(sit
     with pytest.raises(ConfigError, match="lacks a permission"):
         retried.cancel()
     assert "lost the broker" not in worker.output
+
+
+@either_client
+def test_strict_checks_of_a_private_ca_can_be_turned_on_and_off(site, lab, make):
+    lax = site.url(cacertfile="lax-ca.pem", certfile="chain.pem")
+    with pytest.raises(BrokerUnavailable, match="add x509_strict=false"):
+        make(lab, url=f"{lax}&x509_strict=true", submit_timeout=2).submit("noop")
+    assert make(lab, url=f"{lax}&x509_strict=False").submit("noop", id="sent").id == "sent"

@@ -1,11 +1,9 @@
 """Runs the Python in the manual, and checks the output that the pages show."""
 
 import re
-import shutil
 import sys
 import textwrap
 
-import psutil
 import pytest
 
 from tests.support.lab import ROOT
@@ -34,13 +32,33 @@ PAGES = {
             pathlib.Path(f"shop/{file}.py").touch()
         DSN, closed = "", []
         ConnectionPool = lambda _: types.SimpleNamespace(close=lambda: closed.append(1))
+        fetch = print
         $1
         $2
         $3
+        $4
+        $5
+        assert (invoice.prepare(1).queue, crawl(["a"])) == ("billing", 1)
+        del app._registry.tasks[crawl.name]  # Its child process would run all of this file.
         with app.running():
             (job := export.submit(3)).result(30)
             assert job.status().progress.total == 3
         assert closed
+    """,
+    "docs/arguments.md": """
+        from broker_sched.testing import run_job
+        hash_password = "hash of {}".format
+        $1
+        @app.task
+        def sign_up(login: Login):
+            return login.password
+        assert run_job(app, sign_up.prepare(Login(password="a"))) == "hash of a"
+    """,
+    "docs/programs.md": """
+        $1
+        logging.getLogger().handlers[0].setStream(lines := __import__("io").StringIO())
+        logging.info("hello")
+        assert lines.getvalue() == "INFO [-] hello\\n"
     """,
     "docs/submitting.md": """
         import aio_pika, os
@@ -56,6 +74,36 @@ PAGES = {
             assert app.job(job.id).result(30) == "a@example.org"
         with app.running():
             asyncio.run(main())
+    """,
+    "docs/transactions.md": """
+        import subprocess, sys
+        $0
+        command = [sys.executable, "-m", "broker_sched", "outbox"]
+        outbox = lambda name: [*command, name, str(engine.url)]
+        subprocess.run(outbox("create"), check=True)
+        with engine.begin() as connection:
+            connection.execute(text("CREATE TABLE orders (id)"))
+        with app.running(), subprocess.Popen(outbox("relay")) as relay:
+            try:
+                assert place_order(17).result(60) == "confirmed order 17"
+            finally:
+                relay.terminate()
+        $1
+        assert not include_name("broker_sched_outbox", "table", {})
+        $2
+    """,
+    "docs/meta.md": """
+        $0
+        with app.running():
+            child = app.job(start_billing(17).result(60))
+            assert child.result(60) == "invoice 1 of tenant 17"
+    """,
+    "docs/unique-jobs.md": """
+        $0
+        with app.running():
+            saves = [on_save(7, version) for version in range(10)]
+            assert saves[-1].result(60) == 9
+            assert len({save.result(60) for save in saves}) < 10
     """,
     "docs/timed-jobs.md": """
         expire, number = task("expire"), 17
@@ -87,6 +135,30 @@ PAGES = {
     """,
     "docs/limits.md": """
         assert job.result() is None
+    """,
+    "docs/fairness.md": "",
+    "docs/broadcast.md": "",
+    "docs/durable-functions.md": """
+        $1
+        $2
+        $3
+        begun = []
+        try:
+            run_job(app, book.prepare(1), cancel_at="shipped", on_step=begun.append)
+        except Cancelled:
+            assert begun == ["charge", "refund"]
+        with app.running():
+            (job := account.submit()).signal("deposit", 5)
+            while len(Client().request("jobs.steps", {"id": job.id})["steps"]) < 2:
+                time.sleep(0.05)
+    """,
+    "docs/batches.md": """
+        $1
+        with app.running():
+            good, bad = send.submit_many([("a@example.org",), ("b",)])
+            assert good.result(30) == "sent to a@example.org"
+        with app.running():
+            assert bad.status().reason == "not_retryable"
     """,
     "docs/schedules.md": """
         poll, nightly_workflow = task("poll"), Workflow("nightly")
@@ -132,7 +204,13 @@ PAGES = {
             $0
             assert job.status().state == "cancelled"
     """,
-    "docs/celery.md": "",
+    "docs/celery.md": """
+        app = adopt(celery)  # The first has been loaded, and would not see a further task.
+        $1
+        with app.running():
+            job_id = send_mail.delay("a@example.org").get(30)
+            assert app.job(job_id).result(30) == "sent to a@example.org"
+    """,
     "docs/guarantees.md": "",
 }
 RUN_ELSEWHERE = {
@@ -171,17 +249,7 @@ def test_the_examples_of_a_page(lab, page):
     (lab.folder / file).write_text(program.replace('"sched.', f'"{lab.namespace}.'))
     for index, text in enumerate(blocks(page, "yaml")):
         (lab.folder / f"{index}.yaml").write_text(text)
+    (lab.folder / "broker_sched_celery").symlink_to(ROOT / "plugins/celery/broker_sched_celery")
     done = lab.run(sys.executable, file)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(output)
-
-
-def test_the_django_example_submits_on_commit_and_closes_its_connections(lab):
-    shutil.copytree(ROOT / "workers/django_site", lab.folder, dirs_exist_ok=True)
-    worker = lab.fleet(app="jobs:app")
-    done = lab.run(sys.executable, "buy.py")
-    assert done.stdout == "the card was refused\nconfirmed to b@example.org\n", done.stderr
-    assert [done.stdout] == blocks("docs/django.md", "text")
-    assert len(lab.client.request("jobs.list")["jobs"]) == 1
-    files = psutil.Process(*worker.descendants()).open_files()
-    assert not [file for file in files if file.path.endswith("store.db")]

@@ -29,6 +29,40 @@ def test_the_orders_example(lab):
     assert done.stdout == "paid in time: True\nthe other order: expired\n"
 
 
+def test_the_tenants_example(lab):
+    (lab.folder / "tenants.py").write_text((ROOT / "workers/tenants.py").read_text())
+    worker = lab.fleet(app="tenants:app")
+    small, _, prices = lab.run(sys.executable, "tenants.py").stdout.splitlines()
+    assert (small, prices[-3:]) == ("the small import: Corner Shop", ": 1")
+    assert lab.cli("jobs", "cancel", "--meta", "tenant=acme", "--yes").returncode == 0
+    worker.says("reindexing tiny").says("'tiny': 4")
+
+
+def test_the_approvals_example(lab):
+    (lab.folder / "approvals.py").write_text((ROOT / "workers/approvals.py").read_text())
+    worker = lab.fleet(app="approvals:app")
+    for order, approved, result in (
+        (17, "true", "shipped as parcel-17"),
+        (18, "false", "refunded"),
+    ):
+        job_id = lab.cli(
+            "submit", "approvals.fulfil", order, 250_000, "--key", order
+        ).stdout.strip()
+        by_key = "--task", "approvals.fulfil", "--key", order
+        lab.cli("jobs", "signal", *by_key, "approval", f'{{"approved": {approved}}}')
+        assert lab.client.job(job_id).result(30) == result
+    worker.says("refunded 250000 cents")
+
+
+def test_the_crawl_example(lab):
+    (lab.folder / "crawl.py").write_text((ROOT / "workers/crawl.py").read_text())
+    for folder in ("site/a/b/c/d/e", "site/f", "site"):
+        (lab.folder / folder).mkdir(parents=True, exist_ok=True)
+        (lab.folder / folder / "page").touch()
+    lab.fleet("--concurrency", 1, app="crawl:app")
+    assert lab.cli("submit", "crawl.crawl", "site", "--wait").stdout == "3\n"
+
+
 def test_the_wordcount_example_and_its_schedule(lab):
     (lab.folder / "wordcount.py").write_text((ROOT / "workers/wordcount.py").read_text())
     (lab.folder / "a.md").write_text("Queue queue retry")

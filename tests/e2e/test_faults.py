@@ -31,6 +31,7 @@ def test_nothing_is_lost_on_one_node(private_broker, tmp_path):
         injectors.kill_worker,
         injectors.fill_disk,
         injectors.kill_server,
+        injectors.kill_relay,
         injectors.kill_broker,
     ]
     with private_broker() as node, Lab(node.url, tmp_path) as lab:
@@ -95,8 +96,9 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
                 return
 
     lab.variables["ACKNOWLEDGE_EARLY"] = "1"
+    # No retries, since the trial would wait five minutes for a lost one.
     verdict = scenario.run(
-        on_the_shared_broker(lab), [kill_busy_workers], jobs=200, stall_timeout=5
+        on_the_shared_broker(lab), [kill_busy_workers], jobs=200, retries=False, stall_timeout=5
     )
     assert verdict.breaches["lost"]
 

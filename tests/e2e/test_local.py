@@ -4,6 +4,7 @@ import signal
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from tests.support.lab import is_gone, until
@@ -18,7 +19,7 @@ def family_once(process, condition):
     return seen
 
 
-def test_the_demo_shows_its_four_things_and_leaves_no_process(lab):
+def test_the_demo_shows_its_five_things_and_leaves_no_process(lab):
     demo = lab.start("demo", **PRIVATE)
     family = family_once(demo, lambda _: "are starting" in demo.output)
     assert demo.popen.wait(120) == 0
@@ -27,6 +28,7 @@ def test_the_demo_shows_its_four_things_and_leaves_no_process(lab):
     assert "succeeded at attempt 3" in output
     assert "failed after 2 attempts" in output
     assert "nine jobs in 5 levels succeeded" in output
+    assert "approved by sales; times charged: 1." in output
     until(lambda: all(map(is_gone, family)))
 
 
@@ -49,6 +51,16 @@ TASKS = """
     def version():
         return {}
 """
+
+
+def test_dev_with_no_app_runs_http_jobs_and_starts_a_dead_broker_again(lab):
+    dev = lab.start("dev", **PRIVATE).says("1 tasks, 8 slots")
+    family = map(psutil.Process, dev.descendants())
+    (node,) = [process for process in family if process.name().startswith("beam")]
+    node.kill()
+    dev.says("has died; starting it again").says("connected again", times=2, seconds=120)
+    done = lab.cli("submit", "http.request", "ftp://localhost", "--wait", **PRIVATE)
+    assert "the url is not like" in done.stderr
 
 
 def test_dev_is_found_reloads_and_keeps_its_data(lab):

@@ -11,6 +11,28 @@ from tests.support.lab import ROOT, missing, until
 from tests.support.pages import blocks
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
+CELERY_APP = """
+import os
+from broker_sched_celery import adopt
+from celery import Celery
+
+celery = Celery("shop", broker=os.environ["BROKER_SCHED_URL"], backend="rpc://")
+celery.conf.task_default_queue = os.environ["BROKER_SCHED_NAMESPACE"]
+celery.conf.worker_enable_remote_control = False
+app = adopt(celery)
+
+@celery.task(name="shop.add")
+def add(a, b):
+    return a + b
+
+if __name__ == "__main__":
+    with app.running():
+        print(add.delay(2, 3).get(timeout=60))
+"""
+DJANGO_SETTINGS = """
+INSTALLED_APPS = ["broker_sched_django"]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "site.db"}}
+"""
 
 
 @pytest.mark.timeout(600)
@@ -44,10 +66,17 @@ def test_the_wheel_with_the_tutorial_and_our_plugins_in_a_clean_environment(lab)
     assert "5 passed, 3 skipped" in run("-m", "pytest", "test_sql.py")
     assert "nine jobs in 5 levels succeeded" in run("clean/bin/broker-sched", "demo")
 
+    (lab.folder / "shop.py").write_text(CELERY_APP)
+    assert "task shop.add" in run("clean/bin/broker-sched-celery", "check", "shop")
+    assert run("shop.py") == "5\n"
+    (lab.folder / "site_settings.py").write_text(DJANGO_SETTINGS)
+    migrated = run("-m", "django", "migrate", "--settings", "site_settings")
+    assert "Applying broker_sched_django.0001" in migrated
+
     server = lab.server(python=python, http_port=0)
     assert httpx.get(f"{server.http_url}/static/style.css").is_success
     assert "double" in until(
         lambda: httpx.get(f"{server.http_url}/jobs").text.partition("<tbody>")[2]
     )
-    (decision,) = json.loads(run("clean/bin/broker-sched-triage", "--json"))
-    assert (decision["task"], decision["source"]) == ("double", "rules")
+    decisions = json.loads(run("clean/bin/broker-sched-triage", "--json"))
+    assert ("double", "rules") in [(each["task"], each["source"]) for each in decisions]

@@ -88,9 +88,9 @@ def test_a_reset_behind_much_unread_data_is_a_lost_connection(lab):
 
     async def wake_up_to_it():
         connection = await Connection.open(proxy.url, "test")
-        channel, stream = await connection.channel(), connection._pika._transport._sock
+        channel, stream = await connection.channel(), connection.pika._transport._sock
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
-        connection._pika._transport._MAX_CONSUME_BYTES = 10_000  # Less than any socket holds.
+        connection.pika._transport._MAX_CONSUME_BYTES = 10_000  # Less than any socket holds.
         await channel.consume(queue, lambda *_: None, 0)
         until(
             lambda: int.from_bytes(fcntl.ioctl(stream, termios.FIONREAD, bytes(4)), "little") > 3e4

@@ -7,7 +7,7 @@ import time
 from broker_sched.local.scratch import remove_namespace
 from tests.faults.load import last_tick
 from tests.faults.store import copy_sqlite
-from tests.support.lab import QUEUES, until
+from tests.support.lab import QUEUE_TYPE, QUEUES, until
 
 PROOF_SECONDS = 120
 
@@ -144,3 +144,18 @@ def test_a_large_run_goes_on_after_its_server_is_killed(on_both):
     assert lab.depth(lab.names.queue("default")) < 10_000
     lab.fleet()
     assert run.result(150) == {"each": [1] * 10_000}
+
+
+def test_a_job_that_gathers_is_not_taken_for_lost_and_hides_no_loss(lab):
+    lab.server()
+    purged = lab.client.submit("noop")
+    until(lambda: lab.depth(lab.names.queue("default")))
+    lab.channel.queue_purge(lab.names.queue("default"))
+    gathering = lab.client.submit("batch.large", args=[1])
+    lab.worker(app="flowing:app")
+    until(lambda: not lab.depth(lab.names.queue("default")))
+    assert lab.client.request("jobs.resend", {"task": "batch.large"})["count"] == 0
+    # A quorum queue counts the cancelled consumer that holds the job, so there the proof waits.
+    if QUEUE_TYPE == "classic":
+        until(lambda: purged.status().reason == "lost", PROOF_SECONDS)
+    assert gathering.status().state == "queued"

@@ -187,3 +187,20 @@ def test_two_servers_work_behind_a_pooler_in_transaction_mode(on_postgres):
         runs = [lab.client.submit_run({"name": "w", "steps": steps}) for _ in range(15)]
         assert [run.result(90)["a"] for run in runs] == [[1, 2, 3]] * 15
         assert not any("ERROR" in server.output for server in started)
+
+
+def test_no_finished_step_runs_again_while_a_frozen_server_holds_its_entry(on_postgres):
+    lab = on_postgres
+    frozen = lab.server(url=f"{lab.url}?heartbeat=3")
+    lab.server()
+    killed = lab.worker(app="lasting:app")
+    job = lab.client.submit("paused.twice")
+    until(lambda: lab.started() == ["before"])
+    with frozen.frozen():  # The broker gives it every second entry.
+        lab.open_gate("before")
+        until(lambda: "after" in lab.started())
+        killed.stop(signal.SIGKILL)
+        lab.open_gate("after")
+        lab.worker(app="lasting:app", request_timeout=2)
+        assert job.result(90) == list(range(6))
+    assert lab.started() == ["before", *range(6), "after", "after"]

@@ -156,3 +156,32 @@ def test_a_new_server_finishes_what_an_old_one_left(on_both, old_source):
     assert {label: n for label, n in starts.items() if n > 1} == {"item": 3, "open": 2}
     assert lab.depth(lab.names.aside) == 0
     assert "Traceback" not in new_server.output
+
+
+def test_flow_control_beside_an_old_worker(lab, old_source):
+    old = OldRelease(lab, old_source)
+    old_server = old.server()
+    lab.publish({"task": "noop", "id": "stored", "delay": 600, "meta": {"tenant": 17}})
+    until(lambda: states(lab, "stored") == {"stored": "scheduled"})
+    assert old_server.stop() == 0
+    lab.server()
+    old_worker = old.worker("default")
+    found = lab.client.request("jobs.list", {"meta": {"tenant": "17"}})["jobs"]
+    assert [job["id"] for job in found] == ["stored"]
+
+    burst = ({"task": "add", "args": [n, 0], "key": "k", "debounce": 0.2} for n in range(5))
+    assert lab.client.submit_many(burst)[-1].result(30) == 4
+    for number in range(2):
+        job = lab.client.submit("add", args=[number, 0], key="u", unique="unfinished")
+        assert job.result(30) == number
+    for task, args in (("fail", ["a", 1]), ("rated", ["a", 1])):
+        fair = lab.client.submit_many([{"task": task, "args": args, "fair_key": "a"}] * 3)
+        assert [job.result(30) for job in fair] == [2] * 3
+    durable = lab.client.submit("order", args=["a", 0])
+    until(lambda: durable.status().reason == "unknown_task")
+    lab.worker(app="lasting:app")
+    until(lambda: len(lab.client.request("workers.list")["workers"]) == 2)
+    run = lab.client.request("jobs.broadcast", {"task": "add", "args": [1, 2]})
+    assert list(lab.client.get_run(run["id"]).result(30).values()) == [3]
+    old_worker.stop()
+    assert durable.result(60) == "a refund"

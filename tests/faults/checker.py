@@ -5,7 +5,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tests.faults import losses
+from broker_sched.protocol.fleet import LOST_AFTER
+from tests.faults import durable_checks, flow_checks, losses
 from tests.faults.load import PARENTS
 
 # A job writes its start to the ledger a moment after it got its permit.
@@ -68,13 +69,25 @@ def check(load, executions, rows, runs, history):
     def is_near_a_fault(start, end):
         return _overlaps(history.windows, start, end)
 
+    def is_near_a_long_fault(start, end):
+        """Only such a fault can make a worker count as gone."""
+        long = [(since, until) for since, until in history.windows if until - since >= LOST_AFTER]
+        return _overlaps(long, start, end)
+
     for what, example in history.breaches:
         verdict.breach(what, [example])
     cut_short = _runs_cut_short(rows, runs, history)
     rows, excused = losses.account(verdict, history, rows, by_job)
+    excused |= flow_checks.orphaned_shards(verdict, load, rows, is_near_a_fault)
+    for restore in history.restores:
+        runs = restore.forgotten_runs | runs
     _check_jobs(verdict, load, by_job, rows, excused, history.jumps)
     _check_rows(verdict, load, by_job, rows, excused)
-    _check_runs(verdict, load, executions, runs, cut_short, history.restores)
+    _check_runs(verdict, load, executions, runs, cut_short)
+    flow_checks.check_broadcasts(verdict, load, executions, runs, cut_short, is_near_a_long_fault)
+    flow_checks.check_bursts(verdict, load, executions, excused, history.restores)
+    durable_checks.check(verdict, load, executions, rows, excused, history.restores)
+    verdict.breach("ran after a rollback", load.rolled_back & by_job.keys())
     _check_ticks(verdict, load, executions, rows, excused, history.jumps)
     duplicated = _check_duplicates(verdict, load, by_job, is_near_a_fault)
     _check_limits(verdict, executions, duplicated, is_near_a_fault)
@@ -119,7 +132,9 @@ def _check_rows(verdict, load, by_job, rows, excused):
         has_ended = any(
             e.attempt == row.attempt and e.end < math.inf for e in by_job.get(row.id, ())
         )
-        if row.state in ("succeeded", "failed") and not (has_ended or row.is_fan_out):
+        if row.state in ("succeeded", "failed") and not (
+            has_ended or row.is_fan_out or row.task == "lasting"
+        ):
             verdict.breach("final in the store, but it never ended", [row.id])
 
 
@@ -133,9 +148,7 @@ def _runs_cut_short(rows, runs, history):
     return found
 
 
-def _check_runs(verdict, load, executions, runs, cut_short, restores):
-    for restore in restores:
-        runs = restore.forgotten_runs | runs
+def _check_runs(verdict, load, executions, runs, cut_short):
     whole = [run for run in load.runs if run not in cut_short]
     verdict.figures["runs that a loss cut short"] = len(load.runs) - len(whole)
     verdict.breach("run not succeeded", (run for run in whole if runs.get(run) != "succeeded"))
@@ -176,12 +189,13 @@ def _check_duplicates(verdict, load, by_job, is_near_a_fault):
     """Returns the ids of the jobs that ran an attempt more than once."""
     duplicated = set()
     for job, ran in by_job.items():
-        extra = len(ran) - len({execution.attempt for execution in ran})
+        is_durable = ran[0].task == "lasting"
+        extra = len(ran) - len({each.label[0] if is_durable else each.attempt for each in ran})
         verdict.figures["duplicate executions"] += extra
         if extra:
             duplicated.add(job)
             # A submit that a fault cut is sent twice, and both may start after the fault.
-            since = load.jobs[job][1] if job in load.jobs else ran[0].start
+            since = load.jobs[job][1] if job in load.jobs else load.functions.get(job, ran[0].start)
             if not is_near_a_fault(since, ran[-1].start):
                 verdict.breach("duplicate with no fault", [job])
     return duplicated

@@ -5,6 +5,7 @@ import subprocess
 
 from broker_sched import BrokerSchedError
 from tests.faults.history import History
+from tests.faults.shop import Shop
 from tests.faults.store import Store
 from tests.support.lab import until
 from tests.support.proxy import Proxy
@@ -29,16 +30,24 @@ class Deployment:
         }
         self.store = Store(lab.settings["database_url"])
         self.history = History()
+        shop = postgres.new_database() if postgres else f"sqlite:///{lab.folder}/shop.db"
+        self.shop = Shop(lab, shop)
         self._started = []
         self.servers = [None] * (2 if postgres else 1)
         self.workers = [None] * WORKERS
+        self.relays = [None] * len(self.servers)
         self.restart_dead()
-        for process in self.servers + self.workers:
+        for process in self.processes:
             process.says("is ready", seconds=120)
+
+    @property
+    def processes(self):
+        return self.relays + self.workers + self.servers
 
     def restart_dead(self):
         self._start_missing(self.servers, "server", "shifted_clock:app")
         self._start_missing(self.workers, "worker", "ledgered:app")
+        self._start_missing(self.relays, "outbox", "relay", self.shop.url)
 
     def _start_missing(self, processes, *command):
         for index, process in enumerate(processes):
@@ -65,7 +74,7 @@ class Deployment:
                 self.lab.client.submit("plain", delay=0.05, priority=1).result(10)
             except BrokerSchedError:
                 return False
-            return all("is ready" in process.output for process in self.servers + self.workers)
+            return all("is ready" in process.output for process in self.processes)
 
         until(has_recovered, 300)
 

@@ -20,6 +20,13 @@ class Restore:
     """The jobs that it had right before, if they differ from the backup."""
     forgotten_runs: dict
     """The states of the runs that the backup lacks, by id."""
+    changed_journals: set = field(default_factory=set)
+    """The jobs whose journals differ. A stretch claims one even before its job has a row."""
+
+    def undone(self):
+        """The ids of the jobs of which it may have taken anything."""
+        unfinished = (key for key, row in self.backup.items() if not row.finished_at)
+        return {*self.discarded, *unfinished, *self.changed_journals}
 
 
 @dataclass

@@ -27,6 +27,11 @@ def kill_server(deployment, random):
     random.choice(deployment.servers).stop(signal.SIGKILL)
 
 
+def kill_relay(deployment, random):
+    """Kills a relay of the user's outbox."""
+    random.choice(deployment.relays).stop(signal.SIGKILL)
+
+
 def freeze_worker(deployment, random):
     with random.choice(deployment.workers).frozen():
         time.sleep(random.choice(_DURATIONS))
@@ -103,7 +108,7 @@ def restore_store(deployment, random):
     time.sleep(random.choice(_DURATIONS[1:]))
     for server in deployment.servers:
         server.stop()
-    jobs, runs = store.jobs(), store.runs()
+    jobs, runs, journals = store.jobs(), store.runs(), store.journals()
     store.restore(backup)
     backup.unlink()
     old_jobs, old_runs = store.jobs(), store.runs()
@@ -112,6 +117,7 @@ def restore_store(deployment, random):
             backup=old_jobs,
             discarded={key: row for key, row in jobs.items() if row != old_jobs.get(key)},
             forgotten_runs={key: state for key, state in runs.items() if key not in old_runs},
+            changed_journals={job_id for job_id, _ in journals - store.journals() if job_id},
         )
     )
 
@@ -146,6 +152,7 @@ def partition_cluster(deployment, random):
 _ANYWHERE = [
     kill_worker,
     kill_server,
+    kill_relay,
     freeze_worker,
     freeze_server,
     kill_broker,

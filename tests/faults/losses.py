@@ -27,11 +27,21 @@ def account(verdict, history, rows, by_job):
             elif _was_only_in_the_store(discarded):
                 excused.add(job_id)
                 verdict.figures["waiting jobs that a restore took"] += 1
+    forgotten = _forgotten(history)
     for purge in history.purges:
         purged = {job_id for job_id in purge.possible - excused if is_lost(rows.get(job_id))}
         excused |= purged
         verdict.figures["jobs that a purge took"] += len(purged)
+        # With neither a row nor a message, nothing is left that could show a job as lost.
+        traceless = (purge.possible & forgotten) - excused - rows.keys()
+        excused |= traceless
+        verdict.figures["jobs that a purge and a restore took together"] += len(traceless)
     return rows, excused
+
+
+def _forgotten(history):
+    """The ids of the jobs whose rows a restore took, because they were newer than its backup."""
+    return set().union(*(each.discarded.keys() - each.backup.keys() for each in history.restores))
 
 
 def _may_have_taken(in_backup, at_the_end):
@@ -48,11 +58,14 @@ def _was_only_in_the_store(row):
 
 
 def _check_that_purged_jobs_stay_away(verdict, history, rows, by_job):
+    traceless = _forgotten(history) - rows.keys()
     for purge in history.purges:
         for job_id in purge.certain:
             ran = by_job.get(job_id, ())
             if any(execution.start > purge.at for execution in ran):
                 verdict.breach("came back after a purge", [job_id])
+            elif job_id in traceless:
+                continue
             # If it has ended before, what was purged may have been a duplicate.
             elif not is_lost(rows.get(job_id)) and all(each.end == math.inf for each in ran):
                 verdict.breach("purged, but not shown as lost", [job_id])

@@ -8,7 +8,7 @@ import json
 import re
 import time
 
-from broker_sched import BrokerSchedError
+from broker_sched import BrokerSchedError, RequestFailed
 from broker_sched.protocol.message import is_anchor
 from tests.faults.history import Purge
 from tests.support.lab import bare_channel, until
@@ -62,10 +62,23 @@ def fill_queue(deployment, random):
 
 @contextlib.contextmanager
 def _paused(lab, channel):
-    lab.client.request("queues.pause", {"name": "default"})
+    _tell_workers(lab, "queues.pause")
     until(lambda: not _inspect(channel, lab.names.queue("default")).consumer_count, 60)
     yield
-    lab.client.request("queues.resume", {"name": "default"})
+    _tell_workers(lab, "queues.resume")
+
+
+def _tell_workers(lab, op):
+    """The first notice after a partition may wait until its server gives up on the confirm."""
+
+    def is_told():
+        try:
+            return lab.client.request(op, {"name": "default"})
+        except RequestFailed as error:
+            if error.code != "unavailable":
+                raise
+
+    until(is_told, 60)
 
 
 def _inspect(channel, queue):

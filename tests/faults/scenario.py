@@ -20,7 +20,7 @@ def run(deployment, faults, *, jobs, seed=1, rate=200, retries=True, stall_timeo
     lab, store, windows = deployment.lab, deployment.store, deployment.history.windows
     random = Random(seed)
     deployment.until_recovered()
-    with Load(lab, seed, rate, retries).running() as load:
+    with Load(lab, deployment.shop, seed, rate, retries).running() as load:
         for inject in faults:
             time.sleep(random.uniform(2, 5))  # Also lets a node write down its new queues.
             began = time.time()
@@ -32,13 +32,17 @@ def run(deployment, faults, *, jobs, seed=1, rate=200, retries=True, stall_timeo
                 flush=True,
             )
         until(lambda: len(load.jobs) >= jobs, 60 + 5 * jobs / rate)
+    for restore in deployment.history.restores:  # It has undone the signals since its backup.
+        for job_id in restore.undone() & set(load.functions):
+            load.signal(lab.client.job(job_id))
     _until_finished(deployment, stall_timeout)
-    for process in deployment.workers + deployment.servers:
+    for process in deployment.processes:
         process.stop()
     executions = checker.read_ledger(lab.folder / "executions")
     verdict = checker.check(load, executions, store.jobs(), store.runs(), deployment.history)
     for kind, examples in store.leftovers().items():
         verdict.breach(kind, examples)
+    verdict.breach("not forwarded from the user's outbox", deployment.shop.unforwarded())
     verdict.breach("a process crashed", deployment.crashes())
     verdict.breach("stuck in a queue", _queue_depths(lab).items())
     verdict.figures["faults"] = len(windows)
@@ -52,7 +56,7 @@ def _until_finished(deployment, stall_timeout):
     store, least, moved_at = deployment.store, float("inf"), 0
     while True:
         deployment.restart_dead()
-        left = sum(map(len, store.leftovers().values()))
+        left = sum(map(len, store.leftovers().values())) + len(deployment.shop.unforwarded())
         if (total := left + sum(_queue_depths(deployment.lab).values())) < least:
             least, moved_at = total, time.time()
         grace_ends = store.last_retry_at() + _RETRY_GRACE

@@ -6,8 +6,8 @@ import subprocess
 
 import sqlalchemy as sa
 
-_JOBS = """SELECT id, task, state, attempt, reason, result, tick, run_id, released_at,
-    step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
+_JOBS = """SELECT id, task, state, attempt, reason, result, error, tick, run_id, released_at,
+    submitted_at, finished_at, step = 'item' AND item IS NULL AS is_fan_out FROM jobs"""
 _LEFTOVERS = {
     "unfinished job": """SELECT id FROM jobs
         WHERE state IN ('scheduled', 'waiting', 'queued', 'running', 'retrying')""",
@@ -31,6 +31,10 @@ class Store:
 
     def runs(self):
         return dict(self._read("SELECT id, state FROM runs"))
+
+    def journals(self):
+        """Each job that has a journal, with the stretch that holds it."""
+        return set(map(tuple, self._read("SELECT job_id, stretch FROM journals")))
 
     def leftovers(self):
         """What must be gone once the work is done, by kind."""

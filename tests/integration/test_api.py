@@ -55,6 +55,22 @@ def test_submit_and_wait(api):
     assert submit(api, task="noop", key="once") == first
 
 
+def test_flow_control(api):
+    job = {"task": "noop", "key": "quiet", "debounce": 600}
+    first = submit(api, **job, meta={"tenant": 1})
+    assert submit(api, **job, meta={"tenant": 2}) == first
+    for tenant, ids in [(1, []), (2, [first])]:
+        found = api.get("/jobs", params={"meta[tenant]": tenant}).json()["jobs"]
+        assert [job["id"] for job in found] == ids
+    assert api.get("/jobs", params={"meta": "tenant=2"}).status_code == 422
+    assert api.post("/jobs/cancel", json={"meta": {"tenant": "2"}}).json() == {"count": 1}
+
+    name = next(x["name"] for x in api.get("/limits").json()["limits"] if x["rate"])
+    assert api.post(f"/limits/{name}/set", json={"rate": "7 / m"}).json()["rate"] == "7 / m"
+    assert api.post(f"/limits/{name}/set", json={"rate": "fast"}).status_code == 422
+    assert not api.post(f"/limits/{name}/reset").json()["is_changed"]
+
+
 def test_many_jobs_are_listed_in_pages(api):
     jobs = [{"task": "paged", "delay": 3600, "id": f"p{n}"} for n in range(5)]
     assert {j["state"] for j in api.post("/jobs/batch", json={"jobs": jobs}).json()["jobs"]} == {
@@ -193,7 +209,7 @@ def test_tokens_guard_all_but_the_probes(site):
     assert [status("GET", path) for path in ("/healthz", "/readyz")] == [200, 200]
     for path in ("/api/v1/jobs", "/metrics", "/openapi.json", "/status?task_id=x"):
         assert (status("GET", path), status("GET", path, TOKEN[:-1])) == (401, 401)
-    assert httpx.get(f"{site.root}/jobs?a=b").headers["location"] == "/login?next=%2Fjobs%3Fa%3Db"
+    assert httpx.get(f"{site.root}/jobs?a=b").headers["location"] == "./login?next=%2Fjobs%3Fa%3Db"
     assert status("GET", "/api/v1/jobs", READ_TOKEN) == 200
     for route in ROUTES:
         if not OPERATIONS[route.op].reads_only:

@@ -3,6 +3,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.lab import until
 from tests.support.proxy import refusing_url
 
 
@@ -179,3 +180,23 @@ def test_schedules(lab, cli):
     ]
     cli("schedules", "remove", "s")
     assert "no schedule 's'" in cli("schedules", "show", "s").stderr
+
+
+def test_flow_control(lab, cli):
+    lab.fleet()
+    for name in "ab":
+        assert cli("submit", "noop", "--id", name, "--key", "k", "--debounce", "1h").exit_code == 0
+    assert json.loads(cli("jobs", "show", "b", "--json").stdout)["id"] == "a"
+    assert "unique needs a key" in cli("submit", "noop", "--unique", "unstarted").stderr
+
+    jobs = [lab.client.submit("exclusive", args=[n], meta={"tenant": n}) for n in range(2)]
+    until(lambda: lab.started() and "waiting for limit" in cli("jobs", "list").stdout)
+    (name,) = (
+        x["name"] for x in json.loads(cli("limits", "list", "--json").stdout) if x["waiting"]
+    )
+    assert "changed from concurrency 1" in cli("limits", "set", name, "--concurrency", "2").stdout
+    assert "changed" not in cli("limits", "reset", name).stdout
+    assert "NAME=VALUE" in cli("jobs", "list", "--meta", "tenant").stderr
+    listed = json.loads(cli("jobs", "list", "--meta", "tenant=1", "--json").stdout)
+    assert [job["id"] for job in listed] == [jobs[1].id]
+    lab.open_gate("open")

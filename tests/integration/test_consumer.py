@@ -10,6 +10,7 @@ from broker_sched.amqp.connection import Connection
 from broker_sched.settings import Settings
 from broker_sched.worker.consume.consumer import Consumer
 from broker_sched.worker.consume.prefetch import PrefetchPolicy
+from broker_sched.worker.consume.sources import sources_of
 from broker_sched.worker.execute.slots import Slots
 
 
@@ -24,10 +25,10 @@ class Harness:
         self.slots = Slots(1, on_finished=lambda: None)
         self.slots.max_starts = 0
         self.consumer = Consumer(
-            channel=channel,
-            queues=["default"],
+            channels=[channel],
+            max_unacked=1000,
+            sources=sources_of(["default"], [], lab.names, is_quorum=queue_type == "quorum"),
             names=lab.names,
-            is_quorum=queue_type == "quorum",
             slots=self.slots,
             prefetch_policy=self.policy,
             receive=self._receive,

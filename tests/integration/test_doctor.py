@@ -25,7 +25,7 @@ def test_doctor_leads_from_nothing_to_a_healthy_fleet(lab, cli):
     # A finding's fix is on indented lines below it.
     rows = [line.split() for line in cli("doctor").stdout.splitlines() if not line.startswith(" ")]
     verdicts = {check: verdict for verdict, check, *_ in rows}
-    named = "broker permissions topology priority server tracker workers queues clocks"
+    named = "broker permissions topology priority size retries server tracker workers queues clocks"
     loose = {"priority": "warning"} if QUEUE_TYPE == "quorum" else {}
     assert verdicts == dict.fromkeys(named.split(), "ok") | loose
 

@@ -23,8 +23,8 @@ def test_messages_come_back_as_they_were_sent_however_the_stream_is_cut(lab):
 
     async def round_trip(messages, piece):
         connection, arrived = await Connection.open(lab.url, "test"), asyncio.Queue()
-        read = connection._pika._on_data_available
-        connection._pika._on_data_available = lambda data: [
+        read = connection.pika._on_data_available
+        connection.pika._on_data_available = lambda data: [
             read(data[at : at + piece]) for at in range(0, len(data), piece)
         ]
         channel = await connection.channel()

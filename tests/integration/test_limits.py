@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from broker_sched import JobExpired, Limit
+from broker_sched import JobExpired, JobNotFound, Limit, RequestFailed
 from tests.support.lab import until
 
 
@@ -90,3 +90,36 @@ def test_an_apps_limited_job_goes_straight_to_the_tracker(lab):
     assert [job.status().state for job in jobs] == ["queued", "waiting", "waiting"]
     with app.running():
         assert [job.result(30) for job in jobs] == [1, 1, 1]
+
+
+def test_an_operator_lists_raises_and_resets_a_limit(on_both):
+    lab = on_both
+    lab.fleet()
+    jobs = [lab.client.submit("exclusive", args=[n]) for n in range(4)]
+
+    def listed():
+        (limit,) = (x for x in lab.client.request("limits.list")["limits"] if x["waiting"])
+        return limit
+
+    until(lambda: waiting(lab) == 3 and lab.started() and listed()["waiting"] == 3)
+    limit = listed()
+    name = limit["name"]
+    assert (limit["concurrency"], limit["per"], limit["holding"]) == (1, "customer", 1)
+    (holder,) = (job for job in jobs if [job.id] == limit["holders"])
+    assert {job.status().waiting_for for job in jobs if job is not holder} == {f"limit {name}"}
+
+    changed = lab.client.request("limits.set", {"name": name, "concurrency": 3})
+    assert (changed["concurrency"], changed["declared"]["concurrency"]) == (3, 1)
+    until(lambda: len(lab.started()) == 3)
+    assert (listed()["is_changed"], listed()["waiting"]) == (True, 1)
+
+    with pytest.raises(JobNotFound, match=f"did you mean '{name}'"):
+        lab.client.request("limits.set", {"name": name + "s", "concurrency": 3})
+    for values, message in [({}, "needs a rate"), ({"rate": "1/s"}, "has no rate in the code")]:
+        with pytest.raises(RequestFailed, match=message):
+            lab.client.request("limits.set", {"name": name} | values)
+    reset = lab.client.request("limits.reset", {"name": name})
+    assert (reset["concurrency"], reset["is_changed"]) == (1, False)
+    lab.open_gate("open")
+    for job in jobs:
+        job.result(30)

@@ -14,6 +14,8 @@ from broker_sched.store.queries import outbox
 def test_the_relay_catches_up_though_the_outbox_is_never_empty(lab):
     settings, inbox = load_settings(**lab.settings), lab.inbox()
     messages = [persistent("", inbox, b"{}")]
+    marked = lab.inbox()
+    notices = [persistent("", marked, b"{}")]
 
     async def declare_nothing(*_):
         pass
@@ -36,6 +38,10 @@ def test_the_relay_catches_up_though_the_outbox_is_never_empty(lab):
         try:
             async with asyncio.timeout(30):
                 await asyncio.gather(relay.has_caught_up.wait(), relay.has_room.wait())
+                await write(outbox.add, notices, None)
+                relay.committed(notices, None)
+                await relay.until_relayed()  # A pause waits for this.
+            assert lab.depth(marked) == 1
             assert await asyncio.to_thread(lab.receive, inbox)
         finally:
             running.cancel()

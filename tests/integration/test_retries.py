@@ -1,9 +1,11 @@
 import itertools
 import json
+import time
+from datetime import timedelta
 
 import pytest
 
-from broker_sched import JobFailed, Retry, RetryLater, current_job
+from broker_sched import JobFailed, Limit, Retry, RetryLater, Workflow, current_job
 from broker_sched.protocol.message import is_anchor
 from tests.support.lab import until
 
@@ -115,3 +117,101 @@ def test_an_unknown_task_is_dead_lettered_after_a_while(lab, job, cause):
     assert cause in status["error"]["message"]
     final = lab.client.job("a").status()
     assert (final.finished_at - final.submitted_at).total_seconds() >= 1
+
+
+def test_a_wait_beyond_the_ladder_is_held_by_the_server_and_frees_its_permit(on_both):
+    app = on_both.app()
+
+    @app.task(limits=[Limit("one", concurrency=1)], retry=Retry(max_retries=1, delay=0.1))
+    def poll(days: int) -> list[int]:
+        job = current_job()
+        if job.attempt == 1 and days:
+            raise RetryLater(timedelta(days=days), spend_retry=False)
+        if job.attempt == 2:
+            raise OSError
+        return [job.attempt, job.max_retries]
+
+    flow = Workflow("w")
+    flow.step("after", poll, 0).after(flow.step("waits", poll, 2))
+    with app.running():
+        run, doomed = app.submit_run(flow), poll.options(priority=9).submit(400)
+        for job, days in ((run.job("waits"), 2), (doomed, 400)):
+            until(lambda job=job: job.status().state == "scheduled")
+            status = job.status()
+            assert (
+                round((status.run_at - status.attempts[0].finished_at).total_seconds())
+                == days * 86_400
+            )
+        assert (doomed.status().priority, doomed.cancel()) == (9, "cancelled")
+        assert poll.submit(0).result(30) == [1, 1]
+        run.job("waits").move(delay=0)
+        assert run.result(30) == {"waits": [3, 2], "after": [1, 1]}
+
+
+def test_a_plain_job_waits_for_days_and_as_often_as_it_likes(lab):
+    app = lab.app()
+
+    @app.task(retry=Retry(max_retries=0))
+    async def poll() -> int:
+        if (attempt := current_job().attempt) < 5:
+            raise RetryLater(timedelta(days=2) if attempt == 3 else 0, spend_retry=False)
+        return attempt
+
+    with app.running():
+        job = poll.submit()
+        until(lambda: job.status().state == "scheduled")
+        job.move(delay=0)
+        assert job.result(30) == 5
+
+
+def test_a_further_argument_waits_for_a_newer_worker(lab):
+    lab.fleet()
+    job = lab.client.submit("add", args=[1, 2], kwargs={"c": 3}, max_retries=0)
+    until(lambda: job.status().reason == "invalid_arguments")
+    assert job.status().state == "retrying"
+    app = lab.app()
+    app.task(name="add")(lambda a, b, c=0: [a + b + c, current_job().attempt])
+    with app.running():
+        assert job.result(100) == [6, 1]
+
+
+def test_a_job_that_waits_for_a_newer_worker_holds_no_permit_and_gives_up_in_time(lab):
+    lab.fleet(unknown_task_timeout=4)
+    lab.open_gate("open")
+    job = lab.client.submit("exclusive", args=["new"], kwargs={"colour": "red"})
+    until(lambda: job.status().reason == "invalid_arguments")
+    valid = lab.ended(lab.client.submit("exclusive", args=["valid"]))
+    given_up = lab.ended(job)
+    assert (valid["state"], given_up["reason"]) == ("succeeded", "invalid_arguments")
+    assert valid["finished_at"] < given_up["finished_at"]
+
+
+def test_a_further_argument_that_no_worker_takes_is_dead_lettered(lab):
+    lab.fleet(unknown_task_timeout=0.5)
+    status = lab.ended(lab.client.submit("add", args=[1, 2, 3]))
+    assert (status["state"], status["reason"]) == ("failed", "invalid_arguments")
+
+
+def test_retries_of_high_priority_hold_up_no_others(lab):
+    app = lab.app()
+    returned = []
+
+    @app.task
+    def once(label: str):
+        if current_job().attempt == 1:
+            raise RetryLater(1.6)
+        returned.append(label)
+
+    with app.running():
+        tap = lab.inbox()
+        lab.channel.queue_bind(tap, lab.names.route, "default")
+        urgent = once.options(priority="high")
+        plain = once.submit_many([("plain",)] * 20)
+        until(lambda: all(job.status().state != "queued" for job in plain))
+        # These expire later, so none may come back first.
+        until(lambda: time.time() > plain[-1].status().attempts[0].finished_at.timestamp() + 0.8)
+        last = urgent.submit_many([("high",)] * 4)[-1]
+        last.result(30)
+    assert returned == ["plain"] * 20 + ["high"] * 4
+    seen = [lab.receive(tap) for _ in range(lab.depth(tap))]
+    assert [p.priority for p, body in seen if b"high" in body] == [7] * 8

@@ -1,4 +1,7 @@
+import contextlib
+import sqlite3
 import textwrap
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -103,3 +106,14 @@ def test_a_waiting_tick_can_be_read_and_cancelled(on_both, kind):
     third.result(30)
     assert [second.status().state, dropped.status().state] == ["cancelled", "cancelled"]
     assert len(lab.started()) == 3
+
+
+def test_a_server_corrects_and_logs_a_next_time_that_a_release_misread(lab):
+    server = lab.server()
+    given = {"name": "aws", "cron": "0 7 1 1 ? *", "job": {"task": "noop", "timeout": "5m"}}
+    right = lab.client.request("schedules.put", given)["next_at"]
+    server.stop()
+    with contextlib.closing(sqlite3.connect(lab.database)) as store, store:
+        store.execute("UPDATE schedules SET next_at = ?", [int(time.time()) // 60 * 60 + 86_401])
+    lab.server().says(f"misread its cron expression, so its next tick is now {right}")
+    assert lab.client.request("schedules.get", {"name": "aws"})["next_at"] == right

@@ -4,7 +4,7 @@ import json
 import queue
 import threading
 import uuid
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import pydantic
@@ -19,8 +19,10 @@ from broker_sched import (
     ResultTimeout,
     Retry,
     ServerUnavailable,
+    Workflow,
     current_job,
 )
+from tests.support.clients import either_client
 from tests.support.lab import until
 
 
@@ -222,3 +224,51 @@ def test_jobs_run_with_no_server_and_are_recorded_later(lab):
         job.result(timeout=0.2)
     lab.server()
     assert job.result(timeout=30) == 2
+
+
+@either_client
+def test_a_submit_by_name_can_ask_for_the_tasks_own_queue_and_priority(lab, cli, make):
+    app = lab.app(queue="mail")
+    app.task(name="send", priority="high")(lambda: None)
+    app.task(name="plain", queue="default")(lambda: None)
+    lab.server()
+    client = make(lab)
+    with pytest.raises(JobNotFound, match="no worker or server has told"):
+        client.submit("send", task_defaults=True)
+    with app.running():
+        asking = {"task": "send", "task_defaults": True}
+        ids = [
+            client.submit("send", task_defaults=True).id,
+            cli("submit", "send", "--task-defaults").stdout.strip(),
+            client.request("jobs.submit", asking)["id"],
+            *(job.id for job in client.submit_many([asking | {"priority": 2}, {"task": "send"}])),
+            client.submit("plain", task_defaults=True).id,
+        ]
+        routes = [(status["queue"], status["priority"]) for status in map(lab.ended, ids)]
+    assert routes == [("mail", 7)] * 3 + [("mail", 2), ("default", 4), ("default", 4)]
+
+
+def test_each_blocking_call_of_an_app_has_an_async_twin(lab):
+    app = lab.app()
+
+    @app.task
+    def day(number: int) -> date:
+        return date(2027, 1, number)
+
+    flow = Workflow("w")
+    flow.step("only", day, 5)
+
+    async def main():
+        async with app.running_async():
+            jobs = [
+                await app.submit_async(day.prepare(1)),
+                *await app.submit_many_async([day.prepare(2)]),
+                *await day.submit_many_async([(3,), (4,)]),
+            ]
+            assert [(await job.result(30)).day for job in jobs] == [1, 2, 3, 4]
+            assert await app.job_async(jobs[0].id).result(30) == "2027-01-01"
+            run = await app.submit_run_async(flow)
+            assert await app.get_run_async(run.id).result(30) == {"only": "2027-01-05"}
+            assert (await app.stats_async()).total == 5
+
+    asyncio.run(main())

@@ -2,6 +2,7 @@ import json
 import secrets
 import sys
 import textwrap
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -111,7 +112,9 @@ def test_a_trace_leads_from_the_callers_span_through_every_attempt(fleet, collec
     assert (sent.parent, sent.service) == (checkout.id, "shop")
     shared = {
         "messaging.system": "rabbitmq",
-        "messaging.destination.name": "default",
+        "messaging.destination.name": f"{fleet.names.jobs}:default",
+        "server.address": urlsplit(fleet.url).hostname,
+        "server.port": urlsplit(fleet.url).port,
         "messaging.rabbitmq.destination.routing_key": "default",
         "messaging.message.id": job_id,
         "broker_sched.task": "fail",
@@ -121,6 +124,7 @@ def test_a_trace_leads_from_the_callers_span_through_every_attempt(fleet, collec
     for number, (attempt, task) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
         error = {"error.type": "ValueError"} if number < 3 else {}
         own = dict.fromkeys(operation, "process") | {"broker_sched.attempt": number}
+        own["messaging.destination.name"] = f"{fleet.names.route}:default"
         assert attempt.attributes == shared | own | error
         assert (attempt.name, attempt.kind) == ("process default", "CONSUMER")
         assert (attempt.parent, attempt.service) == (sent.id, "broker-sched-worker")
@@ -178,9 +182,12 @@ def test_jobs_with_equal_properties_and_no_traceparent_get_a_trace_each(fleet):
 
 
 def test_what_the_caller_did_not_sample_is_not_sent(fleet, collector):
-    _, unsampled = publish(fleet, {"task": "noop"}, flags="00")
+    queried, first = publish(fleet, {"task": "query.thread"}, flags="00", baggage="tenant=acme")
+    submitted, second = publish(fleet, {"task": "submits"}, flags="02")
+    assert (queried["trace_id"], queried["result"][1]) == (first, "acme")
+    assert fleet.ended(submitted["result"])["trace_id"] == second
     collector.trace(publish(fleet, {"task": "noop"})[1], 2)
-    assert collector.trace(unsampled, 0) == []
+    assert collector.trace(first, 0) == collector.trace(second, 0) == []
 
 
 def test_a_job_that_a_task_submits_stays_in_the_trace(fleet, collector):
@@ -396,3 +403,13 @@ def test_a_wrong_variable_stops_a_server_but_no_submit(lab, collector):
     for done in (refused, submitted):
         assert "no installed package supplies 'oltp'" in done.stderr
         assert "Traceback" not in done.stderr
+
+
+def test_a_durable_function_is_one_trace_across_its_waits_and_children(fleet, collector):
+    job = fleet.client.submit("lasts")
+    trace_id = fleet.ended(job)["trace_id"]
+
+    def names():
+        return sorted(span.name for span in collector.spans if span.trace_id == trace_id)
+
+    until(lambda: names().count("lasts") == 3 and {"noop", "query"} <= set(names()))

@@ -10,11 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from broker_sched.local.broker import LocalBroker
 from tests.support.lab import ROOT, Lab, until
 
 FOLDER = Path(__file__).parent
 NAMESPACE = "released"
+QUEUES = ("default", "tenants")
 
 
 def _store(lab):
@@ -53,6 +56,29 @@ def _store(lab):
     server.stop()
 
 
+def _since_0_2(lab):
+    """Durable functions, flow control, logs, and a row in a user's outbox."""
+    client, server = lab.client, lab.server()
+    assert lab.cli("setup", "--queue", "tenants").returncode == 0
+    worker = lab.worker(app="lasting:app")
+    order = client.submit("order", args=["a", None], id="awaits-signal")
+    client.submit("chatty", args=["a line"], id="logged").result(30)
+    client.request("limits.set", {"name": "api", "rate": "3/s"})
+    until(lambda: order.status().state == "waiting")
+    worker.stop()
+    for number in (1, 2):
+        client.submit("identity", args=[number], id=f"burst-{number}", key="b", debounce=3e8)
+    fair = {"task": "noop", "queue": "tenants", "fair_key": "17", "meta": {"tenant": 17}}
+    client.submit_many(fair | {"id": f"fair-{number}"} for number in range(5))[-1].status()
+    server.stop()
+
+    assert lab.cli("outbox", "create", f"sqlite:///{lab.folder / 'shop.db'}").returncode == 0
+    engine = sa.create_engine(f"sqlite:///{lab.folder / 'shop.db'}")
+    with engine.begin() as connection:
+        lab.app().submit_in(connection, {"task": "add", "args": [6, 6], "id": "in-outbox"})
+    engine.dispose()
+
+
 def _messages(lab):
     """What waits in the broker while there is no server."""
     lab.worker("--queue", "other").says("dead-lettered").stop()
@@ -60,7 +86,7 @@ def _messages(lab):
     lab.client.submit("add", args=[5, 5], id="timed", delay=0.1)
     lab.publish({"op": "schedules.pause", "params": {"name": "yearly"}}, "", lab.names.control)
     names = lab.names
-    for queue in (names.tracker, names.dead, names.control, names.queue("default")):
+    for queue in (names.tracker, names.dead, names.control, *map(names.queue, QUEUES)):
         while (got := lab.channel.basic_get(queue, auto_ack=True))[0]:
             method, properties, body = got
             if method.exchange != names.jobs or queue == names.tracker:  # One publish made both.
@@ -73,9 +99,9 @@ def _messages(lab):
                 }
 
 
-def _dump(database):
+def _dump(database, tables_with_errors=()):
     with contextlib.closing(sqlite3.connect(database)) as store:
-        for table in ("jobs", "failed_attempts"):
+        for table in tables_with_errors:
             relative = "CAST(replace(CAST(error AS TEXT), ?, '') AS BLOB)"
             store.execute(f"UPDATE {table} SET error = {relative}", [f"{ROOT}/"])
         return "\n".join(store.iterdump()) + "\n"
@@ -88,9 +114,11 @@ def main(version):
         LocalBroker(Path(folder)) as broker,
         Lab(broker.url, Path(folder), NAMESPACE) as lab,
     ):
+        _since_0_2(lab)
         _store(lab)
         (target / "messages.json").write_text(json.dumps(list(_messages(lab)), indent=1) + "\n")
-        (target / "store.sql").write_text(_dump(lab.database))
+        (target / "store.sql").write_text(_dump(lab.database, ("jobs", "failed_attempts")))
+        (target / "outbox.sql").write_text(_dump(lab.folder / "shop.db"))
 
 
 if __name__ == "__main__":

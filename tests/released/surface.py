@@ -13,7 +13,16 @@ from broker_sched.hooks import specs
 from broker_sched.hooks.loading import HOOKS
 from broker_sched.model.states import Reason
 from broker_sched.protocol import notices
-from broker_sched.protocol.headers import LIMITS, SUBMITTED, JobHeaders
+from broker_sched.protocol.headers import (
+    LIMITS,
+    OPERATOR,
+    ORIGIN,
+    PARTS,
+    SUBMITTED,
+    SUSPENSION,
+    WAIT_UNTIL,
+    JobHeaders,
+)
 from broker_sched.protocol.message import anchor
 from broker_sched.protocol.requests import OPERATIONS
 from broker_sched.settings import Settings
@@ -24,6 +33,8 @@ FILE = Path(__file__).with_name("surface.txt")
 MADE_BY_USERS = {
     "App",
     "AsyncClient",
+    "Batch",
+    "Blueprint",
     "Capture",
     "Client",
     "Limit",
@@ -44,12 +55,15 @@ def lines():
     for route in health.router.routes + timed_calls.router.routes:
         yield f"route {min(route.methods)} {route.path}"
     for op, spec in OPERATIONS.items():
-        yield f"operation {op}({', '.join(spec.params.__struct_fields__)})"
+        yield f"operation {op}({', '.join(_new_ones_last(spec.params.__struct_fields__))})"
     yield from (f"reason {reason}" for reason in Reason)
     yield from (
         f"header {name}" for name in JobHeaders(*[9] * len(JobHeaders.__struct_fields__)).to_amqp()
     )
-    yield from (f"header {name}" for name in (SUBMITTED, LIMITS))
+    yield from (
+        f"header {name}"
+        for name in (SUBMITTED, LIMITS, PARTS, WAIT_UNTIL, SUSPENSION, OPERATOR, ORIGIN)
+    )
     yield f"message {anchor('', '').properties}"
     kinds = [value for name, value in vars(notices).items() if name.isupper()]
     yield from (f"notice {kind}" for kind in kinds if isinstance(kind, str))
@@ -59,7 +73,8 @@ def lines():
     names = topology.Names("sched")
     for kind in ("classic", "quorum"):  # A queue's arguments cannot change while it exists.
         core = topology.core(names, ["q"], kind, (4, 2))
-        for item in core + topology.fleet(names, kind) + ladder.levels(names):
+        fleet = topology.fleet(names, kind) + topology.fleet(names, kind, streams=False)
+        for item in core + fleet + ladder.levels(names) + ladder.high_lane(names):
             arguments = dict(sorted(item.arguments.items()))
             if isinstance(item, topology.Queue):
                 yield f"queue {item.name} {arguments}"
@@ -91,8 +106,18 @@ def _parameters(function):
     return str(inspect.Signature(bare)).replace("=0", "=...")
 
 
+def _new_ones_last(names):
+    """These go by name, so one that joins a group in the middle still shows as a line's growth."""
+    of_filter = ("meta", "worker", "step", "fair_key", "fair-key", "select", "selection")
+    of_job = ("unique", "debounce", "debounce_max", "fair_key")
+    is_filter, is_job = {"since", "--since"} & set(names), "debounce" in names
+    added = of_filter if is_filter else of_job if is_job else ()
+    return sorted(names, key=lambda name: name.removeprefix("--") in added)
+
+
 def _commands(command, path):
-    yield " ".join([path, *(option for each in command.params for option in each.opts)])
+    options = [option for each in command.params for option in each.opts]
+    yield " ".join([path, *_new_ones_last(options)])
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):

@@ -235,6 +235,6 @@ def test_a_stream_of_new_runs_keeps_no_other_subject_from_its_turn(store):
     served = [""]
     for number in range(1, 10):
         leave_work(f"run {number:03}")
-        served.append(continuations.claim_next(store.connection, served[-1]))
+        served.append(continuations.lock_next(store.connection, served[-1]))
         continuations.take_first(store.connection, served[-1])
     assert waiting <= set(served)

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import secrets
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from broker_sched.local.install import rabbitmq_folders
 from broker_sched.processes import kill_group
-from tests.support import network
+from tests.support import network, ports
 from tests.support.lab import until
 
 _PORT = 5672
@@ -71,8 +70,7 @@ class HostedNode:
             until(lambda: not self.is_listening())
 
     def is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((self.host.address, _PORT)) == 0
+        return ports.is_listening(_PORT, self.host.address)
 
     def rabbitmqctl(self, *args):
         command = self.host.command("rabbitmqctl", *args)

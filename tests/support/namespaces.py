@@ -1,6 +1,6 @@
 """Lets one test after another use the same namespace, emptied of all but its retry ladder.
 
-The ladder is twenty quorum queues. To declare and delete them costs the broker more than most
+The ladder is forty quorum queues. To declare and delete them costs the broker more than most
 tests do, and few tests send a message through more than the lowest of them.
 """
 
@@ -22,7 +22,8 @@ class ReusedNamespace:
         # It gets a copy of whatever enters a level. A level's own count would miss a message
         # that is on its way to the next.
         self._witness = f"{self.name}.witness"
-        self._bindings = [item for item in ladder.levels(self._names) if isinstance(item, Binding)]
+        lanes = ladder.levels(self._names) + ladder.high_lane(self._names)
+        self._bindings = [item for item in lanes if isinstance(item, Binding)]
 
     def __enter__(self):
         with bare_channel(self._url) as channel:
@@ -50,6 +51,7 @@ class ReusedNamespace:
                 self._delete_all_but_the_ladder(channel)
                 self._delete_the_used_levels(channel)
                 channel.exchange_delete(self._names.marker)
+                channel.queue_delete(self._names.notices_sink)
                 with contextlib.suppress(ChannelClosedByBroker):  # It may still be exclusive.
                     channel.queue_delete(self._names.server)
 
@@ -67,6 +69,7 @@ class ReusedNamespace:
         while properties := channel.basic_get(self._witness, auto_ack=True)[1]:
             headers.update(properties.headers)
         used = [binding for binding in self._bindings if headers & binding.arguments.keys()]
+        used.sort(key=lambda binding: int(binding.source.rpartition(".")[2]))
         for binding in reversed(used):  # Messages move down.
             channel.queue_delete(binding.destination)
         channel.queue_purge(self._witness)

@@ -21,6 +21,8 @@ class Proxy:
         self.resets = False
         self.is_down = False
         """While set, it closes each new connection."""
+        self.rewrite = lambda data: data
+        """Gets what passes in either direction, and returns what is to arrive."""
         self._peers = {}
         self._frozen = set()
         self._lock = threading.Lock()
@@ -75,7 +77,7 @@ class Proxy:
         if end in self._peers and end not in self._frozen:
             with contextlib.suppress(OSError):
                 if data := end.recv(1 << 16):
-                    self._peers[end].sendall(data)
+                    self._peers[end].sendall(self.rewrite(data))
                     return
             self._drop(end)
 

@@ -48,6 +48,7 @@ def generated():
     parts = {
         f"{op}.{side}": getattr(spec, side)
         for op, spec in OPERATIONS.items()
+        if not spec.is_for_workers
         for side in ("params", "result")
     }
     references, components = msgspec.json.schema_components(parts.values())

@@ -8,7 +8,7 @@ import msgspec
 
 from broker_sched import State
 from broker_sched.amqp.topology import Names
-from broker_sched.engine import follow_up, timers
+from broker_sched.engine import follow_up, timers, workers
 from broker_sched.engine.budget import Budget
 from broker_sched.engine.unit_of_work import UnitOfWork
 from broker_sched.engine.workflows import preparing, runs
@@ -17,6 +17,7 @@ from broker_sched.hooks.observers import Observers
 from broker_sched.model.job import Job
 from broker_sched.model.workflow import WorkflowData
 from broker_sched.protocol.events import Event
+from broker_sched.protocol.fleet import Heartbeat
 from broker_sched.protocol.headers import read_job_headers
 from broker_sched.settings import load_settings
 from broker_sched.store import backends, schema
@@ -46,6 +47,8 @@ class Store(contextlib.ExitStack):
     @contextlib.contextmanager
     def scratch(self):
         """A transaction that is rolled back, so that one database serves many examples."""
+        if not self.connection.in_transaction():
+            self.connection.begin()
         self._backend.begin_write(self.connection)
         self.released = []
         try:
@@ -77,7 +80,12 @@ def taken(store):
         headers = read_job_headers(message.properties["headers"])
         job_id = json.loads(message.body)["id"]
         event = Event(
-            job_id, State.RUNNING, "default", "t", headers.generation, restarts=headers.restarts
+            job_id,
+            State.RUNNING,
+            message.routing_key.decode(),
+            "t",
+            headers.generation,
+            restarts=headers.restarts,
         )
         found.append(
             msgspec.structs.replace(
@@ -102,6 +110,23 @@ def start(store, **steps):
     flow = WorkflowData("w", steps, id="r")
     store.run(runs.submit, preparing.plan(flow))
     store.continue_all()
+    return taken(store)
+
+
+def heartbeat(store, name="w", slots=1, **fields):
+    """Has the store hear from a worker of the task `t`, and returns what that released."""
+    fields = {"state": "live", "queues": ["default"], "tasks": ["t"], "running": []} | fields
+    beat = Heartbeat(
+        name=name,
+        host="h",
+        version="1",
+        slots=slots,
+        busy=0,
+        started_at=1,
+        sent_at=store.now,
+        **fields,
+    )
+    store.run(workers.record_heartbeats, [(beat, store.now)])
     return taken(store)
 
 

@@ -9,6 +9,7 @@ from cronsim import CronSim
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from broker_sched import App, Job
 from broker_sched.cli.main import main
 from broker_sched.model.cron import next_fire
 
@@ -16,8 +17,9 @@ NOON = "2027-01-01T12:00Z"
 NEW_YORK = "America/New_York"
 
 
-def preview(expression, zone, after, count=2):
+def preview(expression, zone, after, count=2, dialect=None):
     args = ["schedules", "preview", expression, "--tz", zone, "--after", after, "-n", count]
+    args += ["--dialect", dialect] if dialect else []
     return CliRunner().invoke(main, [*map(str, args), "--json"])
 
 
@@ -46,15 +48,84 @@ def preview(expression, zone, after, count=2):
     ],
 )
 def test_the_next_times(expression, zone, after, wanted):
-    done = preview(expression, zone, after, len(wanted.split()))
+    assert_times(preview(expression, zone, after, len(wanted.split())), wanted)
+
+
+def assert_times(done, wanted):
     times = [datetime.fromisoformat(text).astimezone(UTC) for text in json.loads(done.stdout)]
     assert " ".join(f"{time:%m-%dT%H:%M}" for time in times) == wanted
+
+
+@pytest.mark.parametrize(
+    ("expression", "dialect", "wanted"),
+    [
+        ("0 7 * * ? *", None, "01-02T07:00 01-03T07:00"),
+        ("0 */12 * * ? *", None, "01-02T00:00 01-02T12:00"),
+        ("0 0 */30 * ? *", None, "01-31T00:00 02-01T00:00"),
+        ("0 9 ? * 2-6 *", None, "01-04T09:00 01-05T09:00"),
+        ("0 0 0 * ? *", None, "01-02T00:00 01-03T00:00"),
+        ("cron(0 23 ? * FRI *)", None, "01-01T23:00 01-08T23:00"),
+        ("cron(0 9 ? * 2 *)", None, "01-04T09:00 01-11T09:00"),
+        ("0 9 ? * 6L 2020-2199", "AWS", "01-29T09:00 02-26T09:00"),
+        ("0 58 10-17 1/1 * ? *", None, "01-01T12:58 01-01T13:58"),
+        ("0 0 9 ? * 6#3 *", None, "01-15T09:00 02-19T09:00"),
+        ("0 0 9 ? * 2/2 *", None, "01-04T09:00 01-06T09:00 01-08T09:00 01-11T09:00"),
+        ("0 0 9 ? * L", "quartz", "01-02T09:00 01-09T09:00"),
+        ("0 30 10 LW * ?", None, "01-29T10:30 02-26T10:30 03-31T10:30"),
+        ("0 30 10 L-3 * ?", None, "01-28T10:30 02-25T10:30"),
+        ("0 0 5 1/1 * MON-FRI", None, "01-04T05:00 01-05T05:00"),
+        ("0 0 5 15 * MON-SUN", None, "01-15T05:00 02-15T05:00"),
+        ("0 5 1-31 * MON", None, "01-02T05:00 01-03T05:00"),
+        ("0 2 * * Sunday", None, "01-03T02:00 01-10T02:00"),
+        ("'0 2 1 February, March *'", None, "02-01T02:00 03-01T02:00"),
+        ("CRON_TZ=Asia/Tokyo 0 2 * * *", None, "01-01T17:00 01-02T17:00"),
+        ("TZ=asia/tokyo @daily", None, "01-01T15:00 01-02T15:00"),
+        ("0 0 12 ? * 2", "quartz", "01-04T12:00 01-11T12:00"),
+        ("0 0 12 ? * 2", "spring", "01-05T12:00 01-12T12:00"),
+        ("0 0 12 * * */2", "spring", "01-03T12:00 01-04T12:00 01-06T12:00"),
+        ("0 0 0 1-7 * MON", "spring", "01-04T00:00 02-01T00:00"),
+    ],
+)
+def test_the_forms_of_other_schedulers(expression, dialect, wanted):
+    done = preview(expression, "UTC", NOON, len(wanted.split()), dialect)
+    assert done.stderr == ""
+    assert_times(done, wanted)
+
+
+def test_an_open_step_keeps_its_rhythm_when_the_clocks_go_back():
+    done = preview("0 0 0/1 * * ?", NEW_YORK, "2027-11-07T04:30Z", 3)
+    assert_times(done, "11-07T05:00 11-07T06:00 11-07T07:00")
+    for daily in ("0 0 1/24 * * ?", "0 0/60 1 * * ?"):
+        assert_times(preview(daily, NEW_YORK, "2027-11-07T04:30Z"), "11-07T05:00 11-08T06:00")
+
+
+def test_two_day_fields_keep_their_released_meaning_with_a_warning():
+    done = preview("0 0 0 1-7 * MON", "UTC", NOON)
+    assert_times(done, "01-02T00:00 01-03T00:00")
+    assert (
+        'as in Unix. Spring fires only on a day that is both: for that, set dialect to "spring"'
+        in done.stderr
+    )
+    app = App()
+    with pytest.warns(UserWarning, match="schedule 's': .* has two readings"):
+        app.schedule("s", Job("t"), cron="0 0 0 1-7 * MON")
+    app.schedule("spring", Job("t"), cron="0 0 0 1-7 * MON", dialect="spring")
+    assert "Spring counts from Monday" in preview("0 0 12 ? * */2", "UTC", NOON).stderr
+    assert "move it to the front" in preview("* * * * * */5", "UTC", NOON).stderr
 
 
 @pytest.mark.parametrize(
     ("expression", "zone", "cause"),
     [
         ("0 0 9 ? * 2", "UTC", "ambiguous"),
+        ("0 0 12 ? * 2", "UTC", 'set dialect to "quartz" or "spring"'),
+        ("@every 5m", "UTC", "write every=300"),
+        ("rate(1 hour)", "UTC", "write every=3600"),
+        ("0 9 1 1 ? 2031", "UTC", "cannot be limited to the years"),
+        ("cron(0 9 ? * 0 *)", "UTC", "are 1 to 7"),
+        ("cron(0 9 * * *)", "UTC", "for aws has six fields, not 5"),
+        ("0 0 L-30 2 *", "UTC", "never fires"),
+        ("CRON_TZ=Asia/Tokyo 0 2 * * *", "Europe/Berlin", "but its CRON_TZ is Asia/Tokyo"),
         ("0 0 30 2 *", "UTC", "never fires"),
         ("0 9 * * *", "Europe/Berln", "did you mean 'Europe/Berlin'"),
         ("0 9 * *", "UTC", "five fields"),

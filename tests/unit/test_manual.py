@@ -60,9 +60,10 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_page_on_django_quotes_the_example_project():
-    app, checkout = blocks("docs/django.md")
-    assert app in (ROOT / "workers/django_site/jobs.py").read_text()
-    assert checkout in (ROOT / "workers/django_site/store/checkout.py").read_text()
+    apps, tasks, _, checkout, *_ = blocks("docs/django.md")
+    quoted = {"settings.py": apps, "store/tasks.py": tasks, "store/checkout.py": checkout}
+    for file, text in quoted.items():
+        assert text in (ROOT / "workers/django_site" / file).read_text()
 
 
 def test_the_published_schemas_are_current():

@@ -21,7 +21,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.model.codec import Reader
 from broker_sched.model.job import identify, new_id, read_job
 from broker_sched.model.masking import mask
-from broker_sched.model.retry import LONGEST_DELAY, backoff
+from broker_sched.model.retry import LONGEST_IN_LADDER, backoff
 from broker_sched.protocol.requests import ChangeDead
 from broker_sched.settings import load_settings
 
@@ -69,29 +69,43 @@ def test_backoff():
         assert low <= min(waits) <= max(waits) <= high
 
 
-@given(st.floats(0, LONGEST_DELAY))
+@given(st.floats(0, LONGEST_IN_LADDER))
 def test_the_ladder_is_never_early_and_at_most_a_step_late(seconds):
     exchange, headers = ladder.entry(Names("n"), seconds)
     levels = [int(name.rpartition("-")[2]) for name in headers]
     assert -1e-6 <= sum(0.1 * 2**level for level in levels) - seconds <= 0.1 + 1e-6
     assert exchange == (f"n.retry.{max(levels)}" if levels else "n.route")
+    _, in_high_lane = ladder.entry(Names("n"), seconds, is_high=True)
+    assert not in_high_lane.keys() & headers.keys()
+    assert ladder.intended_wait(in_high_lane) == ladder.intended_wait(headers) >= seconds - 1e-6
 
 
 @pytest.mark.parametrize(
-    "fields", [{"max_retries": -1}, {"delay": "1"}, {"max_delay": 1e6}, {"give_up_on": "KeyError"}]
+    "fields",
+    [
+        {"max_retries": -1},
+        {"delay": "soon"},
+        {"max_delay": 1e10},
+        {"retry_on": 1},
+        {"give_up_on": "KeyError"},
+    ],
 )
 def test_a_bad_retry_policy(fields):
     with pytest.raises(ConfigError, match=next(iter(fields))):
         Retry(**fields)
 
 
-def test_a_retry_beyond_the_ladder_is_refused():
+def test_a_retry_of_no_finite_length_is_refused():
     with pytest.raises(ValueError, match="at most"):
-        RetryLater(2 * LONGEST_DELAY)
+        RetryLater(float("inf"))
 
 
 def test_errors_can_be_pickled():
-    for error in (JobFailed("a", None), SubmitUnconfirmed("a", ["1"]), RetryLater(3, "a")):
+    for error in (
+        JobFailed("a", None),
+        SubmitUnconfirmed("a", ["1"]),
+        RetryLater(3, "a", spend_retry=False),
+    ):
         copy = pickle.loads(pickle.dumps(error))
         assert (str(copy), vars(copy)) == ("a", vars(error))
 
@@ -105,7 +119,10 @@ def test_a_dotenv_file_as_windows_saves_it(tmp_path):
     lines = ["broker_sched_namespace = shop ", 'BROKER_SCHED_URL="amqp://a/, amqp://b/"', "OTHER=1"]
     (tmp_path / ".env").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
     settings = load_settings()
-    assert (settings.namespace, settings.urls()) == ("shop", ["amqp://a/", "amqp://b/"])
+    assert (settings.namespace, settings.urls()) == (
+        "shop",
+        [f"amqp://guest:guest@{host}/%2F" for host in "ab"],
+    )
     (tmp_path / ".env").write_text(lines[0], encoding="utf-16")
     with pytest.raises(ConfigError, match="not UTF-8"):
         load_settings()

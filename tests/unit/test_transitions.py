@@ -77,8 +77,12 @@ def test_a_success_stands_against_its_own_generation_only():
         ({"expires_at": 101}, "release"),
         ({"needs": b"[]", "has_permits": True}, "release"),
         ({"needs": b"[]", "has_permits": True, "expires_at": 100}, "release"),
+        ({"fair_key": "a", "run_at": 101}, "schedule"),
+        ({"fair_key": "a", "needs": b"[]"}, "await permits"),
+        ({"fair_key": "a", "needs": b"[]", "has_permits": True}, "await turn"),
+        ({"fair_key": "a", "has_turn": True}, "release"),
     ],
 )
-def test_a_job_waits_for_its_time_and_then_for_its_permits(fields, expected):
+def test_a_job_waits_for_its_time_then_its_permits_and_then_its_turn(fields, expected):
     job = PendingJob(id="a", task="t", queue="default", priority=4, submitted_at=0, **fields)
     assert next_transition(job, now=100).name == expected

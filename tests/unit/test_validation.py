@@ -99,7 +99,7 @@ def flow_of(**steps):
         ({"a": {"aftr": []}}, "did you mean 'after'"),
         ({"a": {"when": "never"}}, "succeeded, failed or always"),
         ({"a": {"max_parallel": 2}}, "need for_each"),
-        ({"a": {}, "b": {"timeout": "3d"}}, "step 'b' is invalid: .*a number of seconds"),
+        ({"a": {}, "b": {"timeout": "soon"}}, "timeout is 'soon', but a duration is"),
         ({"a": {"key": "k"}}, "no id or key"),
         ({"a/b": {}}, "none is '/'"),
         ({}, "1 to 100,000 steps"),

@@ -3,11 +3,13 @@
 import pytest
 
 from broker_sched import Limit
+from broker_sched.amqp import ladder
+from broker_sched.amqp.topology import Names
 from broker_sched.model.outcome import CANCELLED, EXPIRED, Outcome, failure
 from broker_sched.model.states import Reason
 from broker_sched.protocol.headers import JobHeaders
 from broker_sched.worker import decide
-from broker_sched.worker.decide import Ending, HandBack, PassToServer, Refuse, Start
+from broker_sched.worker.decide import Ending, HandBack, PassToServer, Refuse, Start, WaitLonger
 from tests.support.deliveries import MAX_JOB_SIZE, delivery_of, task, unread_delivery
 
 NOW = 1_000_000_000.0
@@ -224,13 +226,36 @@ def test_deciding_leaves_the_delivery_as_it_was():
 def test_a_retry_starts_its_counts_anew_and_keeps_its_identity():
     kept = {"generation": 2, "admitted": 1, "tick_ms": 7, "run": "r", "links": "l"}
     headers = JobHeaders(attempt=2, restarts=4, suspect=3, unknown_ms=9, granted=1, **kept)
-    following = decide.headers_for_retry(headers, Reason.EXCEPTION, retry_at=12.5)
+    following = decide.headers_for_retry(headers, Outcome(reason=Reason.EXCEPTION), retry_at=12.5)
     assert following == JobHeaders(attempt=3, ready_ms=12_500, **kept)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (2, 2), (5, 2)])
 def test_a_retry_after_a_crash_stays_isolated_but_not_alone(before, after):
-    assert decide.headers_for_retry(JobHeaders(suspect=before), Reason.CRASHED, 0).suspect == after
+    crash = Outcome(reason=Reason.CRASHED)
+    assert decide.headers_for_retry(JobHeaders(suspect=before), crash, 0).suspect == after
+
+
+def test_a_wait_that_spends_no_retry_leaves_them_all_for_real_failures():
+    waiting = Outcome(reason=Reason.EXCEPTION, retry_after=1, spends_retry=False)
+    failing = Outcome(reason=Reason.EXCEPTION)
+    delivery, endings = started(delivery_of(PLAIN, {"max_retries": 1})), []
+    for outcome in (waiting, waiting, failing, waiting, failing):
+        endings.append(on_outcome(delivery, outcome))
+        delivery.job_headers = decide.headers_for_retry(delivery.job_headers, outcome, 0)
+    assert endings == [Ending.RETRY] * 4 + [Ending.DEAD_LETTER]
+
+
+@pytest.mark.parametrize(
+    ("early_by", "in_ladder", "wanted"),
+    [(5, 12.8, 5), (0.05, 12.8, None), (3600, 0.4, 0.4), (3600, 0, None)],
+)
+def test_an_early_retry_waits_again_but_a_wrong_clock_costs_one_wait_at_most(
+    early_by, in_ladder, wanted
+):
+    delivery = delivery_of(LIMITED, attempt=2, granted=1, ready_ms=int((NOW + early_by) * 1000))
+    delivery.properties.headers |= ladder.entry(Names("n"), in_ladder)[1]
+    assert on_arrival(delivery) == (wanted and WaitLonger(wanted))
 
 
 def test_waits_for_a_newer_worker_double_up_to_ten_seconds_and_end_at_the_timeout():

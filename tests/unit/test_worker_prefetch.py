@@ -1,5 +1,7 @@
 """How many jobs a worker fetches."""
 
+import random
+
 import pytest
 
 from broker_sched.settings import MIB
@@ -57,10 +59,19 @@ def test_the_estimate_follows_faster_jobs_step_by_step():
     policy = policy_after(0.01)
     extras = [policy.extra(usable_slots=1)]
     for _ in range(3):
-        policy.observe(jobs=1, seconds=0.001, size=100)
+        policy.observe(jobs=100, seconds=0.1, size=100)
         extras.append(policy.extra(usable_slots=1))
     assert extras == [4, 12, 22, 29]
     assert policy.extra(usable_slots=1) == 29, "with no new job, the estimate stays"
+
+
+def test_quick_jobs_among_slow_ones_seldom_raise_the_prefetch():
+    draw, policy, extras = random.Random(1), policy_after(0.3), []
+    for _ in range(1000):
+        seconds = [0.005 * 400 ** draw.random() for _ in range(draw.randint(1, 6))]  # Up to 2 s.
+        policy.observe(jobs=len(seconds), seconds=sum(seconds), size=100)
+        extras.append(policy.extra(usable_slots=20))
+    assert extras.count(0) > 950
 
 
 @pytest.mark.parametrize("is_quorum", [False, True])

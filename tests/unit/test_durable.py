@@ -1,0 +1,353 @@
+"""Durable functions as the test kit runs them, with no broker."""
+
+import asyncio
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from unittest import mock
+
+import pytest
+from pydantic import BaseModel
+
+from broker_sched import (
+    App,
+    Batch,
+    Cancelled,
+    ConfigError,
+    GiveUp,
+    InvalidJob,
+    Retry,
+    RetryLater,
+    SignalTimeout,
+    StepFailed,
+    Steps,
+    Workflow,
+)
+from broker_sched.testing import run_job
+
+
+class Receipt(BaseModel):
+    cents: int
+
+
+@pytest.fixture
+def app():
+    return App(url="amqp://localhost")
+
+
+def run(app, function, *args, **script):
+    return run_job(
+        app, app.durable(name=f"f{len(app._registry.tasks)}")(function).prepare(*args), **script
+    )
+
+
+@pytest.mark.parametrize("playback", [False, True])
+def test_a_step_runs_once_and_its_result_keeps_its_type(app, playback):
+    calls, stretches = [], []
+
+    def charge(cents) -> Receipt:
+        calls.append(cents)
+        return {"cents": cents}
+
+    def pay(steps, count: int):
+        stretches.append(1)
+        receipts = [steps.run("charge", charge, cents) for cents in range(count)]
+        steps.sleep("a week", timedelta(days=7))
+        steps.sleep("past", datetime(2000, 1, 1, tzinfo=UTC))
+        return sum(receipt.cents for receipt in receipts)
+
+    assert run(app, pay, 3, playback=playback) == 3
+    assert (calls, len(stretches)) == ([0, 1, 2], 5 if playback else 2)
+
+
+def test_a_step_is_retried_by_its_own_policy_and_then_fails_the_same_on_each_playback(app):
+    errors = iter([RetryLater(5, spend_retry=False), OSError("one"), OSError("two")])
+    seen = []
+
+    def fail():
+        raise next(errors)
+
+    def function(steps):
+        try:
+            steps.run("call", fail, retry=Retry(max_retries=1, delay=3600))
+        except StepFailed as failed:
+            seen.append((failed.step, failed.type, failed.message))
+        steps.sleep("nap", 1)
+
+    run(app, function)
+    assert seen == [("call", "OSError", "two")] * 2
+
+
+def test_a_wait_passes_except_exception_and_no_step_runs_on_its_way_out(app):
+    done = []
+
+    def function(steps):
+        try:
+            return steps.wait_for("answer")
+        except Exception:
+            return "swallowed"
+        finally:
+            steps.run("tidy", done.append, 1)
+
+    assert run(app, function, signals={"answer": [42]}) == 42
+    assert done == [1]
+
+
+def test_signals_queue_by_name_and_a_wait_with_none_left_times_out(app):
+    def function(steps, timeout):
+        taken = [steps.wait_for(name) for name in "aba"]
+        with pytest.raises(SignalTimeout):
+            steps.wait_for("a", timeout=timeout)
+        return taken
+
+    signals = {"a": [1, 2], "b": [Receipt(cents=3)]}
+    assert run(app, function, "3 days", signals=signals) == [1, {"cents": 3}, 2]
+    with pytest.raises(AssertionError, match="waits for signal 'a' for ever"):
+        run(app, function, None, signals=signals)
+
+
+def test_gather_raises_the_first_failure_after_all_have_ended(app):
+    ran = []
+
+    @app.task
+    def price(cents: int) -> Receipt:
+        ran.append(cents)
+        if cents < 0:
+            raise ValueError(cents)
+        return Receipt(cents=cents)
+
+    def function(steps):
+        children = [price.prepare(cents) for cents in (-1, 5, -2)]
+        with pytest.raises(StepFailed, match="ValueError: -1"):
+            steps.gather("all", children)
+        failed, receipt, _ = steps.gather("all", children, return_exceptions=True)
+        return [failed.message, receipt.cents, steps.gather("none", [])]
+
+    assert run(app, function) == ["-1", 5, []]
+    assert ran == [-1, 5, -2] * 2
+
+
+def test_steps_and_children_can_be_replaced(app):
+    def function(steps):
+        with pytest.raises(StepFailed, match="OSError"):
+            steps.run("a", print)
+        flow = Workflow("w")
+        flow.step("only", "anything")
+        return [steps.run("b", print, 2), steps.call("c", flow), steps.call("d", {"task": "t"})]
+
+    replaced = {"a": OSError(), "b": lambda number: number * 2, "c": {"only": 1}, "d": "done"}
+    assert run(app, function, steps=replaced) == [4, {"only": 1}, "done"]
+
+
+def test_an_exceptions_class_as_a_stand_in_is_raised(app):
+    def function(steps):
+        with pytest.raises(StepFailed) as step:
+            steps.run("a", print, 1)
+        with pytest.raises(StepFailed) as child:
+            steps.call("b", {"task": "t"})
+        return [step.value.type, child.value.type]
+
+    assert run(app, function, steps={"a": OSError, "b": KeyError}) == ["OSError", "KeyError"]
+
+
+def test_a_cancel_is_raised_once_and_at_the_same_place_on_each_playback(app):
+    begun = []
+
+    def function(steps):
+        steps.run("first", int)
+        try:
+            steps.wait_for("approval")
+        except Cancelled:
+            steps.sleep("pause", 60)
+            steps.run("undo", int)
+        return "ignored"
+
+    with pytest.raises(Cancelled):
+        run(app, function, cancel_at="approval", on_step=begun.append, playback=True)
+    assert begun == ["first", "pause", "undo"]
+
+
+@pytest.mark.parametrize("group", [asyncio.gather, "task group"])
+def test_steps_run_side_by_side_with_waits(app, group):
+    done = []
+
+    async def work(label):
+        await asyncio.sleep(0.01)
+        done.append(label)
+
+    async def function(steps):
+        async def chain():
+            for label in "ab":
+                await steps.run(label, work, label)
+
+        if group is asyncio.gather:
+            return (await asyncio.gather(steps.wait_for("go"), chain()))[0]
+        async with asyncio.TaskGroup() as tasks:
+            answer = tasks.create_task(steps.wait_for("go"))
+            tasks.create_task(chain())
+        return answer.result()
+
+    assert run(app, function, signals={"go": [1]}) == 1
+    assert done == ["a", "b"]
+
+
+def test_threads_run_steps_side_by_side(app):
+    def function(steps):
+        with ThreadPoolExecutor(4) as pool:
+            squares = list(pool.map(lambda n: steps.run(f"square {n}", pow, n, 2), range(8)))
+        steps.sleep("nap", 1)
+        return squares
+
+    assert run(app, function) == [n * n for n in range(8)]
+
+
+def test_a_wait_lets_the_steps_of_other_threads_finish(app):
+    done, has_begun = [], threading.Event()
+
+    def work(label):
+        has_begun.set()
+        time.sleep(0.1)
+        done.append(label)
+
+    def function(steps):
+        chain = pool.submit(lambda: [steps.run(label, work, label) for label in "ab"])
+        has_begun.wait()
+        steps.sleep("nap", 1)
+        assert done == ["a", "b"]
+        chain.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        run(app, function)
+
+
+def test_a_step_that_the_function_has_interrupted_is_interrupted_on_each_playback(app):
+    begun = []
+
+    async def hang(label):
+        begun.append(label)
+        await asyncio.sleep(600 if begun.count(label) == 1 else 0)
+
+    async def fail():
+        while "beside" not in begun:
+            await asyncio.sleep(0)
+        raise GiveUp
+
+    async def function(steps):
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await steps.run("slow", hang, "slow")
+        with pytest.raises(ExceptionGroup):  # noqa: PT012
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(steps.run("beside", hang, "beside"))
+                tasks.create_task(steps.run("fails", fail))
+        await steps.sleep("nap", 1)
+
+    run(app, function)
+    assert begun == ["slow", "beside"]
+
+
+def test_the_kit_takes_mocks_and_notices_misspelt_names(app):
+    def function(steps):
+        return steps.run("charge", mock.Mock(return_value=3))
+
+    assert run(app, function, steps={"refund": 0}) == 3
+    with pytest.raises(AssertionError, match="the step that ran is 'charge'"):
+        run(app, function, steps={"chrage": 0})
+    with pytest.raises(AssertionError, match="never came to 'hold'"):
+        run(app, function, cancel_at="hold")
+
+
+def test_starting_over_gives_new_arguments_and_room_for_new_steps(app, monkeypatch):
+    monkeypatch.setattr("broker_sched.durable.playback.MOST_ENTRIES", 5)
+
+    def function(steps, left: int, starts_over: bool):
+        while left:
+            left = steps.run("down", lambda n: n - 1, left)
+            if starts_over and left % 3 == 0:
+                steps.start_over(left, True)
+        return "done"
+
+    assert run(app, function, 20, True) == "done"
+    with pytest.raises(InvalidJob, match=r"over its limit.*start_over"):
+        run(app, function, 20, False)
+
+
+def test_a_playback_exposes_code_that_is_not_repeatable(app):
+    numbers = itertools.count()
+    with pytest.raises(AssertionError, match="step 'a' got other arguments"):
+        run(app, lambda steps: steps.run("a", str, time.time_ns()), playback=True)
+    with pytest.raises(AssertionError, match="did not come to step '0' again"):
+        run(
+            app,
+            lambda steps: steps.run(str(next(numbers)), int),
+            playback=True,
+        )
+
+
+async def forgetful(steps):
+    steps.sleep("a", 1)
+
+
+async def twice(steps):
+    await asyncio.gather(*(steps.run("same", asyncio.sleep, 0.01) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda steps: steps.run(int, 1), "takes a name, a function"),
+        (lambda steps: steps.run("", int), "needs a name"),
+        (lambda steps: steps.run("a", int, retry=3), "retry is like Retry"),
+        (lambda steps: steps.run("a", lambda: steps.run("b", int)), "uses steps itself"),
+        (lambda steps: steps.run("a", object), "the result does not fit"),
+        (lambda steps: steps.sleep("a", datetime(2040, 1, 1)), "no time zone"),  # noqa: DTZ001
+        (lambda steps: steps.sleep("a", float("nan")), "a wait is seconds"),
+        (lambda steps: steps.sleep("a", "soon"), "a duration is seconds"),
+        (lambda steps: steps.call("a", {"task": "t", "key": "k"}), "takes no key"),
+        (lambda steps: steps.call("a", print), "expected a task name"),
+        (lambda steps: steps.start_over(1), "too many positional"),
+        (forgetful, "never awaited 'a'"),
+        (twice, "need distinct names"),
+    ],
+)
+def test_misuse_fails_the_job_at_once_and_says_why(app, function, message):
+    with pytest.raises(GiveUp, match=message):
+        run(app, function)
+
+
+def no_steps(order: int):
+    pass
+
+
+async def wrong_steps(steps: Steps):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (lambda: None, {}, "takes its steps first"),
+        (no_steps, {}, "takes its steps first"),
+        (wrong_steps, {}, "async def f.steps: AsyncSteps"),
+        (lambda steps, items: None, {"batch": Batch(2)}, "takes no batch"),
+        (lambda steps: None, {"executor": "http"}, "runs on the executor"),
+        (lambda steps: (yield), {}, "cannot be a generator"),
+    ],
+)
+def test_what_cannot_be_durable_is_refused(app, function, options, message):
+    with pytest.raises(ConfigError, match=message):
+        app.durable(name="f", **options)(function)
+
+
+def test_a_step_stands_for_a_field_of_its_result():
+    flow = Workflow("w", resumable=False)
+    order = flow.step("order", "load")
+    flow.step("pack", "pack", order["items"][0]).for_each(order["boxes"])
+    data = flow.to_dict()
+    assert data["resumable"] is False
+    assert data["steps"]["pack"]["args"] == [{"$field": ["order", "items", 0]}]
+    assert data["steps"]["pack"]["for_each"] == {"$field": ["order", "boxes"]}
+    with pytest.raises(TypeError, match="not iterable"):
+        list(order)
