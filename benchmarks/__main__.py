@@ -9,15 +9,22 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    adoption,
+    batches,
     bounded,
     browse,
     chart,
     costs,
+    durable,
+    fairness,
     memory,
     migration,
+    mixed,
+    outbox,
     peers,
     release,
     servers,
+    soak,
     waiting,
     worker_health,
 )
@@ -25,6 +32,7 @@ from broker_sched.local.broker import LocalBroker
 
 BENCHMARKS = {
     **{name: functools.partial(peers.run, race) for name, race in peers.RACES.items()},
+    "mixed": mixed.run,
     "overhead": costs.overhead,
     "confirm": costs.confirm,
     "tracker": costs.tracker,
@@ -42,9 +50,17 @@ BENCHMARKS = {
     "largest": waiting.largest,
     "bounded": bounded.run,
     "migration": migration.run,
+    "outbox": outbox.run,
+    "fairness": fairness.run,
+    "celery": adoption.run,
+    "batches": batches.run,
+    "durable": durable.run,
+    "sleepers": durable.sleepers,
     "servers": servers.run,
     "release": release.run,
+    "release-chain": release.run_chain,
     "release-postgres": release.run_on_postgres,
+    "soak": soak.run,
 }
 
 

@@ -46,7 +46,7 @@ def _browse(store, url, **settings):
             print(
                 f"{store}, {STORED:,} jobs, {len(paths)} addresses: {median:.0f} ms in the middle"
             )
-            for path in sorted(paths, key=lambda path: -times[path][-1])[:4]:
+            for path in sorted(paths, key=lambda path: -times[path][-1])[:6]:
                 print(f"  {times[path][2]:>5.0f} ms, at worst {times[path][-1]:>4.0f}: {path}")
             rates = [(_rate(harness), _rate_while_browsing(harness, http, paths)) for _ in range(3)]
         alone, browsed = map(statistics.median, zip(*rates, strict=True))
@@ -58,10 +58,16 @@ def _fill(harness):
     harness.client.submit("nothing", id="first", key="rare").result(60)
     fan = {"task": "nothing", "for_each": list(range(_BATCH))}
     harness.client.submit_run({"name": "wide", "steps": {"fan": fan}}, id="wide").result(120)
+    lanes = {
+        f"s{n}": {"task": "nothing", "after": [f"s{n - 1}"] * bool(n % 10)} for n in range(_BATCH)
+    }
+    harness.client.submit_run({"name": "lanes", "steps": lanes}, id="lanes").result(120)
     harness.client.request("schedules.put", {"name": "s", "every": 5, "job": {"task": "nothing"}})
     for _ in range(STORED // _COPIES // _BATCH):
         jobs = [{"task": "fail", "args": [n]} for n in range(_BATCH // 50)]
-        jobs += [{"task": "noop", "delay": 86_400}] * (_BATCH // 50)
+        jobs += [
+            {"task": "noop", "delay": 86_400, "fair_key": f"t{n}"} for n in range(_BATCH // 50)
+        ]
         jobs += [{"task": "nothing", "args": [n]} for n in range(_BATCH - len(jobs))]
         harness.client.submit_many(jobs)[-1].result(120)
 
@@ -98,12 +104,14 @@ def _paths(began, halfway):
         "task=nothing&state=failed",
         "error_type=KeyError",
         "reason=timeout",
+        "worker=nobody",
+        "fair_key=t7",
         "cursor=1000",
         f"until={halfway}",
         f"since={began}&task=fail",
         f"until={began}",
     ]
-    lists = ["dead", "runs", "schedules", "workers", "queues"]
+    lists = ["dead", "runs", "schedules", "workers", "queues", "tasks", "limits", "audit"]
     return [
         *(f"{root}/jobs?{query}" for query in filters for root in ("", "/api/v1")),
         *(f"{root}/{name}" for name in lists for root in ("", "/api/v1")),
@@ -111,6 +119,13 @@ def _paths(began, halfway):
         "/?window=86400",
         "/jobs/show?id=first",
         "/runs/show?id=wide",
+        "/runs/show?id=lanes",
+        "/tasks/show?name=nothing",
+        "/tasks/show?name=nothing&window=604800",
+        "/tenants",
+        "/repairs",
+        "/submit?like=first",
+        "/confirm/dead.replay?task=fail&ticket=t",
         "/schedules/show?name=s",
         "/api/v1/dead/groups",
         "/api/v1/stats",

@@ -9,6 +9,7 @@ import time
 
 import pika
 import psutil
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks import races
 from benchmarks.harness import Harness, open_channel, until
@@ -88,14 +89,35 @@ def tracing(url):
     def rate(**variables):
         with Harness(url, JOBS // 3) as harness:
             harness.env |= {f"OTEL_{name}": value for name, value in variables.items()}
-            return races.publish_to_finish(harness, races.OURS)["jobs/s"]
+            collector.requests.clear()
+            harness.server()
+            worker = harness.idle_worker()
+            began, _ = harness.run_client(races.OURS, "bulk", "noop")
+            harness.stopwatch()
+            jobs_a_second = harness.jobs / (harness.until_recorded() - began)
+            worker.terminate()  # It sends its last spans as it stops.
+            worker.wait()
+            if variables:
+                spans = spans_in(collector.requests)
+                print(f"  {spans:,} spans arrived for {harness.jobs:,} jobs", flush=True)
+            return jobs_a_second
 
-    print("publish to finish, exporting to a collector that discards")
+    def spans_in(requests):
+        """Counts those of the timed jobs, of which a sampled one has three."""
+        batches = [ExportTraceServiceRequest.FromString(request.body) for request in requests]
+        return sum(
+            span.name == "noop" or any(a.value.string_value == "noop" for a in span.attributes)
+            for batch in batches
+            for resource in batch.resource_spans
+            for scope in resource.scope_spans
+            for span in scope.spans
+        )
+
+    print("publish to finish, exporting to a collector that only keeps the bytes")
     with Httpd() as collector:
         on = {"EXPORTER_OTLP_ENDPOINT": collector.url}
         few = {"TRACES_SAMPLER": "parentbased_traceidratio", "TRACES_SAMPLER_ARG": "0.01"}
         _compare({"off": rate, "1% sampled": lambda: rate(**on, **few), "all": lambda: rate(**on)})
-        assert collector.requests
 
 
 def scaling(url):

@@ -77,7 +77,10 @@ class Harness(contextlib.ExitStack):
         return process
 
     def run_client(self, contender, action, task):
-        """Runs a contender's client in a new process. Returns when the action began and ended."""
+        """Runs a contender's client in a new process.
+
+        Returns when the action began and ended, or for `call` how long each call took.
+        """
         command = [sys.executable, "-m", "benchmarks.contenders", contender, action, task]
         return json.loads(subprocess.check_output(command, cwd=self.root, env=self.env))
 

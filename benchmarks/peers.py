@@ -20,6 +20,7 @@ MODULES = {
     "bare pika": "with_pika",
 }
 PEERS = ("Celery", "Dramatiq", "Taskiq")
+_ALL_BUT_CELERY = ("Dramatiq", "Taskiq", "bare pika")
 
 
 class Race(NamedTuple):
@@ -37,6 +38,12 @@ RACES = {
         functools.partial(races.drain, task="noop_async"),
         ("Celery", "bare pika"),
     ),
+    "drain-process": Race(
+        "drain, in child processes",
+        20_000,
+        functools.partial(races.drain, task="in_child"),
+        _ALL_BUT_CELERY,
+    ),
     "finish": Race("publish to finish", 50_000, races.publish_to_finish, ("bare pika",)),
     "bulk": Race(
         "confirmed bulk submit", 10_000, functools.partial(races.submit, how="bulk"), ("bare pika",)
@@ -45,8 +52,9 @@ RACES = {
         "confirmed submit, one at a time", 1_000, functools.partial(races.submit, how="single")
     ),
     "latency": Race("idle submit to start", 500, races.latency),
+    "result": Race("submit to result", 300, races.result, _ALL_BUT_CELERY),
     "naps": Race("concurrent sleeps of 100 ms", 1_000, races.naps, ("Celery", "bare pika")),
-    "fan-out": Race("fan-out and join", 1_000, races.fan_out, ("Dramatiq", "Taskiq", "bare pika")),
+    "fan-out": Race("fan-out and join", 1_000, races.fan_out, _ALL_BUT_CELERY),
 }
 
 medians = {}

@@ -1,17 +1,14 @@
 """The races. Each function measures one contender once, and returns its figures by unit."""
 
 import re
-import shutil
 import statistics
-import subprocess
-import sys
 import time
 import uuid
 
 import psutil
 
 from benchmarks.harness import open_channel, peak_megabytes, until
-from tests.support.ports import free_port
+from tests.support.redis import redis_url
 
 OURS = "ours"
 
@@ -19,7 +16,7 @@ _ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
 def drain(harness, contender, task="noop"):
-    _fill(harness, contender, task)
+    fill(harness, contender, task)
     main_process = psutil.Process(harness.worker(contender, task).pid)
     began, ended = harness.stopwatch()
     if contender == OURS:
@@ -32,7 +29,7 @@ def drain(harness, contender, task="noop"):
 
 
 def naps(harness, contender):
-    _fill(harness, contender, "nap")
+    fill(harness, contender, "nap")
     harness.worker(contender, "nap")
     began, ended = harness.stopwatch()
     return {"ms": (ended - began) * 1000}
@@ -73,17 +70,38 @@ def latency(harness, contender):
     _start_server_if_ours(harness, contender)
     harness.idle_worker(contender, "stamp")
     harness.run_client(contender, "idle", "stamp")
-    percentiles = statistics.quantiles(harness.stopwatch(), n=100)
+    return _percentiles(harness.stopwatch())
+
+
+def result(harness, contender):
+    _start_with_results(harness, contender)
+    return _percentiles(harness.run_client(contender, "call", "nothing"))
+
+
+def _percentiles(seconds):
+    percentiles = statistics.quantiles(seconds, n=100)
     return {"ms at p50": percentiles[49] * 1000, "ms at p99": percentiles[98] * 1000}
 
 
+def chain(harness, contender):
+    _start_with_results(harness, contender)
+    began, ended = harness.run_client(contender, "chain", "nothing")
+    return {"jobs/s": harness.jobs / (ended - began)}
+
+
 def fan_out(harness, contender):
-    _start_server_if_ours(harness, contender)
-    if contender != OURS:
-        harness.env["BENCH_REDIS"] = _redis(harness)
-    harness.idle_worker(contender)
+    _start_with_results(harness, contender)
     began, ended = harness.run_client(contender, "fan_out", "nothing")
     return {"ms": (ended - began) * 1000}
+
+
+def _start_with_results(harness, contender):
+    """Starts a worker, and what keeps its results."""
+    if contender == OURS:
+        harness.server()
+    else:
+        harness.env["BENCH_REDIS"] = harness.enter_context(redis_url())
+    harness.idle_worker(contender)
 
 
 def _start_server_if_ours(harness, contender):
@@ -91,7 +109,7 @@ def _start_server_if_ours(harness, contender):
         harness.server()
 
 
-def _fill(harness, contender, task):
+def fill(harness, contender, task):
     """Fills the contender's queue.
 
     A peer submits one job, which is copied with new ids: that is far quicker than its own submit.
@@ -116,14 +134,3 @@ def _fill(harness, contender, task):
         channel.basic_publish("", queue, _ID.sub(new, body.decode()), properties)
     until(lambda: channel.queue_declare(queue, passive=True).method.message_count == harness.jobs)
     channel.connection.close()
-
-
-def _redis(harness):
-    if not shutil.which("redis-server"):
-        sys.exit("Celery's chord needs redis-server on PATH")
-    port = str(free_port())
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    process = harness.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    harness.callback(process.terminate)
-    next(line for line in process.stdout if "Ready to accept" in line)
-    return f"redis://127.0.0.1:{port}"

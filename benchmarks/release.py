@@ -49,12 +49,16 @@ def run(url):
     _compare(url, RACES, settings=dict)
 
 
+def run_chain(url):
+    _compare(url, {"a chain": races.chain}, settings=dict, jobs=500)
+
+
 def run_on_postgres(url):
     with Postgres() as postgres:
         _compare(url, POSTGRES_RACES, settings=lambda: {"database_url": postgres.new_database()})
 
 
-def _compare(url, chosen, settings):
+def _compare(url, chosen, settings, jobs=JOBS):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         sides = {OLD: _extract_release(folder / "old"), NEW: _copy_checkout(folder / "new")}
@@ -66,8 +70,8 @@ def _compare(url, chosen, settings):
             rates = {OLD: [], NEW: []}
             for index in range(ROUNDS):
                 for name in (OLD, NEW) if index % 2 == 0 else (NEW, OLD):
-                    rates[name].append(_measure(race, url, sides[name], JOBS, settings()))
-            _report(title, rates)
+                    rates[name].append(_measure(race, url, sides[name], jobs, settings()))
+            _report(f"{title}, {jobs:,} jobs", rates)
 
 
 def _extract_release(root):
@@ -120,7 +124,7 @@ def _check_imports(record, root):
 
 
 def _role(argv):
-    if "bulk" in argv:
+    if "bulk" in argv or "chain" in argv:
         return "client"
     if "server" in argv:
         return "server"
@@ -131,7 +135,7 @@ def _role(argv):
 
 
 def _report(title, rates):
-    print(f"{title}, {JOBS:,} jobs, in jobs/s; median and range of {ROUNDS}")
+    print(f"{title}, in jobs/s; median and range of {ROUNDS}")
     medians = {name: statistics.median(values) for name, values in rates.items()}
     for name, values in rates.items():
         print(f"  {name:<15}{medians[name]:>8,.0f}  ({min(values):,.0f} to {max(values):,.0f})")

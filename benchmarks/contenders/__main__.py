@@ -14,7 +14,7 @@ contender = importlib.import_module(f"benchmarks.contenders.{name}")
 if action == "work":
     os.execv(sys.executable, [sys.executable, "-m", *contender.worker(task).split()])
 contender.submit(task if action == "sample" else "nothing")  # The first submit connects.
-began = time.time()
+began, times = time.time(), []
 if action == "bulk":
     contender.submit_many(task, JOBS)
 elif action == "single":
@@ -24,9 +24,18 @@ elif action == "idle":
     for _ in range(JOBS):
         time.sleep(0.01)
         contender.submit(task, time.time())
-elif action == "fan_out":
-    contender.fan_out(10)
+elif action == "call":
+    for _ in range(JOBS):
+        time.sleep(0.01)
+        began = time.time()
+        contender.call(task)
+        times.append(time.time() - began)
+elif action in ("fan_out", "chain"):
+    run = getattr(contender, action)
+    run(10)
     began = time.time()
-    contender.fan_out(JOBS)
-print(json.dumps([began, time.time()]), flush=True)
+    run(JOBS)
+print(json.dumps(times or [began, time.time()]), flush=True)
+if finish := getattr(contender, "finish", None):
+    finish()
 os._exit(0)  # Some contenders wait for connections that they never close.

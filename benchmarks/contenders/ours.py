@@ -1,5 +1,7 @@
-"""Default settings, but for the slots that 1,000 concurrent jobs need."""
+"""Default settings, but for the slots of 1,000 concurrent jobs, and one process for each core."""
 
+import atexit
+import os
 import time
 
 from benchmarks.contenders import stopwatch
@@ -17,6 +19,11 @@ def noop():
 @app.task(name="noop_async")
 async def noop_async():
     stopwatch.count_job()
+
+
+@app.task(name="in_child", executor="process")
+def in_child():
+    stopwatch.count_in_any_process()
 
 
 @app.task(name="nothing")
@@ -56,18 +63,35 @@ for _function in (stopwatch.nap, stopwatch.stamp, stopwatch.ready):
 
 
 def worker(task):
-    return f"broker_sched worker {__name__}:app" + " --concurrency 1000" * (task == "nap")
+    slots = {"nap": 1000, "in_child": os.cpu_count()}.get(task)
+    return f"broker_sched worker {__name__}:app" + f" --concurrency {slots}" * bool(slots)
 
 
 def submit(task, *args):
     client.submit(task, args=list(args))
 
 
+def call(task):
+    client.submit(task).result(10)
+
+
 def submit_many(task, count):
     client.submit_many({"task": task} for _ in range(count))
+
+
+def finish():
+    """Lets the client send its last spans."""
+    atexit._run_exitfuncs()
 
 
 def fan_out(width):
     fan = {"task": "nothing", "for_each": list(range(width))}
     steps = {"fan": fan, "join": {"task": "nothing", "args": [{"$result": "fan"}]}}
     client.submit_run({"name": "bench", "steps": steps}).result(120)
+
+
+def chain(length):
+    steps = {str(n): {"task": "nothing", "after": [str(n - 1)] * bool(n)} for n in range(length)}
+    run = client.submit_run({"name": "bench", "steps": steps})
+    status = client.request("runs.get", {"id": run.id, "wait": 60, "limit": 0}, timeout=90)
+    assert status["state"] == "succeeded"

@@ -1,6 +1,7 @@
 """The bodies of the timed jobs, the same for every contender. Start-up is not timed."""
 
 import asyncio
+import functools
 import itertools
 import json
 import os
@@ -23,6 +24,17 @@ def count_job():
             _report()
 
 
+def count_in_any_process():
+    """Like `count_job`, for a pool of processes. The count is the size of a file."""
+    tally = _tally()
+    os.write(tally, b".")
+    if (n := os.lseek(tally, 0, os.SEEK_CUR)) == 1:
+        (_FOLDER / "began").write_text(str(time.time()))
+    elif n == JOBS:
+        _times.extend([float((_FOLDER / "began").read_text()), time.time()])
+        _report()
+
+
 async def nap():
     if not _times:
         _times.append(time.time())
@@ -40,6 +52,12 @@ def stamp(submitted_at):
 
 def ready():
     (_FOLDER / "ready").touch()
+
+
+@functools.cache
+def _tally():
+    """Each process opens the file itself, or the forks would share one position in it."""
+    return os.open(_FOLDER / "tally", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
 def _report():

@@ -28,18 +28,23 @@ def nothing(*args):
     pass
 
 
-_functions = {"noop": stopwatch.count_job}
+_functions = {"noop": stopwatch.count_job, "in_child": stopwatch.count_in_any_process}
 _functions |= {f.__name__: f for f in (nothing, stopwatch.stamp, stopwatch.ready)}
 _tasks = {name: app.task(function, name=name) for name, function in _functions.items()}
 
 
 def worker(task):
     quiet = "--without-gossip --without-mingle --without-heartbeat --loglevel warning"
-    return f"celery -A {__name__} worker --pool solo --concurrency 1 {quiet}"
+    pool = "prefork" if task == "in_child" else "solo --concurrency 1"
+    return f"celery -A {__name__} worker --pool {pool} {quiet}"
 
 
 def submit(task, *args):
     _tasks[task].apply_async(args)
+
+
+def call(task):
+    _tasks[task].apply_async().get(10)
 
 
 submit_many = in_threads(submit)
