@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from broker_sched.engine import (
     cancel,
@@ -19,7 +19,7 @@ from broker_sched.engine.schedules import ticks
 from broker_sched.engine.unit_of_work import UnitOfWork, concurrent
 from broker_sched.engine.workflows import fan_outs, preparing, runs, steps
 from broker_sched.model import codec
-from broker_sched.model.continuation import RUN, Continuation, Kind, subject
+from broker_sched.model.continuation import RUN, SUBJECT_TYPES, Continuation, Kind, subject
 from broker_sched.model.states import State
 from broker_sched.store.queries import continuations, jobs, set_aside
 from broker_sched.store.queries import runs as stored_runs
@@ -63,6 +63,11 @@ _RUNNING: dict[Kind, _RunHandler] = {
 }
 
 
+Position = Mapping[str, str | None]
+"""For each type of subject, the one that was served last. The type whose turn it is comes first."""
+START: Position = dict.fromkeys(SUBJECT_TYPES)
+
+
 class _SubjectFailed(Exception):
     def __init__(self, its_subject: str, cause: str) -> None:
         self.subject = its_subject
@@ -93,14 +98,29 @@ def finish(work: UnitOfWork) -> None:
 
 
 @concurrent
-def resume(work: UnitOfWork, after: str = "") -> str | None:
-    """Goes on with stored continuations, taking their subjects in turn from `after` on.
+def resume(work: UnitOfWork, position: Position = START) -> Position | None:
+    """Goes on with stored continuations. Returns where it stopped, or None if it could lock none.
 
-    Returns the last subject that it worked on, or None if it found no work that it could lock.
+    The types of subject take turns, and so do the subjects of each. In one circle of them all,
+    a schedule, limit or queue would get a single slice for every backlog of runs.
     """
+    with_work = continuations.types_with_work(work.connection)
+    served: dict[str, str] = {}
+    for subject_type, after in position.items():
+        if subject_type in with_work and (last := _resume_type(work, subject_type, after)):
+            served[subject_type] = last
+            if work.budget.is_spent:
+                break
+    if not served:
+        return None
+    return {each: after for each, after in position.items() if each not in served} | served
+
+
+def _resume_type(work: UnitOfWork, subject_type: str, after: str | None) -> str | None:
+    """Serves one type's subjects until the budget is spent. Returns the last that it served."""
     last = None
     while last is None or not work.budget.is_spent:
-        its_subject = continuations.lock_next(work.connection, after if last is None else last)
+        its_subject = continuations.lock_next(work.connection, subject_type, last or after)
         if its_subject is None:
             break
         work.note_locked(its_subject)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-RUN, LIMIT, SCHEDULE, JOB, QUEUE = "run", "limit", "schedule", "job", "queue"
+SUBJECT_TYPES = RUN, LIMIT, SCHEDULE, JOB, QUEUE = "run", "limit", "schedule", "job", "queue"
 
 
 class Kind(StrEnum):
@@ -65,8 +65,8 @@ class Continuation(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, **changes)
 
 
-def subject(kind: str, name: str) -> str:
-    return f"{kind} {name}"
+def subject(subject_type: str, name: str) -> str:
+    return f"{subject_type} {name}"
 
 
 def of_run(kind: Kind, run: Any, **fields: Any) -> Continuation:

@@ -90,8 +90,7 @@ class Load:
         # A pause drops the ticks that are overdue, and after a fault the clock may be behind.
         until(lambda: last_tick(self._lab) >= self.ended - 1, 120)
         left = Store(self._lab.settings["database_url"]).leftovers
-        # Missed ticks take turns with all other continuations, which pile up on a busy machine.
-        until(lambda: "schedule tick" not in left().get("unfinished continuation", ()), 900)
+        until(lambda: "schedule tick" not in left().get("unfinished continuation", ()), 120)
         self._lab.client.request("schedules.pause", {"name": "tick"})
 
     def _submit_jobs(self, client):

@@ -9,7 +9,7 @@ from broker_sched.engine import bulk, cancel, follow_up, retention, timers
 from broker_sched.engine.record import record
 from broker_sched.engine.schedules import definitions
 from broker_sched.engine.workflows import preparing, runs
-from broker_sched.model.continuation import Continuation, Kind
+from broker_sched.model.continuation import SUBJECT_TYPES, Continuation, Kind
 from broker_sched.model.job import Job
 from broker_sched.model.limits import Permit
 from broker_sched.model.schedule import Schedule, tick_id
@@ -170,9 +170,9 @@ def test_a_small_run_does_not_wait_for_a_large_one(store):
     for run_id, size in (("a", MANY), ("b", 3 * SLICE)):
         flow = WorkflowData("w", {str(n): Step("t") for n in range(size)}, id=run_id)
         store.run(runs.submit, preparing.plan(flow, SLICE))
-    after = ""
+    position = follow_up.START
     while not store.released:
-        after = store.run(follow_up.resume, after)
+        position = store.run(follow_up.resume, position)
     assert taken(store)[0].id == "b/0"
 
 
@@ -224,17 +224,27 @@ def test_a_cancel_of_large_jobs_changes_few_at_a_time(engine, is_fan_out):
     assert (max(in_slices(engine, scheduled)), scheduled()) == (5, 0)
 
 
-def test_a_stream_of_new_runs_keeps_no_other_subject_from_its_turn(store):
-    def leave_work(name):
-        left = Continuation(subject=name, kind=Kind.GRANT_PERMITS)
-        continuations.add(store.connection, [left])
+def leave_work(store, *subjects):
+    """Stores a continuation for each, which will find nothing to do."""
+    left = [Continuation(subject=each, kind=Kind.START_STEPS) for each in subjects]
+    continuations.add(store.connection, left)
 
-    waiting = {"limit a", "run 000", "schedule a"}
-    for name in waiting:
-        leave_work(name)
-    served = [""]
-    for number in range(1, 10):
-        leave_work(f"run {number:03}")
-        served.append(continuations.lock_next(store.connection, served[-1]))
-        continuations.take_first(store.connection, served[-1])
-    assert waiting <= set(served)
+
+def test_a_stream_of_new_runs_keeps_no_older_one_from_its_turn(store):
+    leave_work(store, *(f"run {number:03}" for number in range(5)))
+    position = follow_up.START
+    for number in range(5, 15):
+        leave_work(store, f"run {number:03}")
+        position = store.run(follow_up.resume, position)
+    assert not continuations.is_any_left(store.connection, "run 000")
+
+
+@pytest.mark.parametrize("many", ["run", "job"])
+def test_a_backlog_of_one_type_of_subject_holds_up_no_other_type(store, many):
+    leave_work(store, *(f"{many} {number}" for number in range(MANY)))
+    leave_work(store, *[f"{each} z" for each in SUBJECT_TYPES] * 3)
+    position = follow_up.START
+    for _ in range(3 * len(SUBJECT_TYPES)):
+        position = store.run(follow_up.resume, position)
+    assert continuations.types_with_work(store.connection) == {many}
+    assert count(store, schema.continuations) == MANY

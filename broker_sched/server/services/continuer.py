@@ -23,7 +23,7 @@ class Continuer:
         self._has_work.set()
 
     async def run(self, database: Database, transactions: Transactions, relay: Relay) -> None:
-        after = ""
+        position = follow_up.START
         while True:
             self._has_work.clear()
             if not await until_available(lambda: database.read(continuations.has_work)):
@@ -32,9 +32,8 @@ class Continuer:
             while True:
                 # Or a large release would fill the outbox, ahead of jobs that are due.
                 await wait_for(relay.has_room, 5)
-                if not (
-                    last := await transactions.run_until_done(CONTINUER, follow_up.resume, after)
-                ):
+                reached = await transactions.run_until_done(CONTINUER, follow_up.resume, position)
+                if reached is None:
                     break
-                after = last
+                position = reached
             await asyncio.sleep(_PAUSE_IF_LOCKED)

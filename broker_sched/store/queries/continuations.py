@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from broker_sched.model.continuation import Continuation, Kind
+from broker_sched.model.continuation import SUBJECT_TYPES, Continuation, Kind
 from broker_sched.store.queries import locks
 from broker_sched.store.schema import continuations, set_aside
 from broker_sched.store.sql import BulkInsert, Condition, Connection
@@ -29,9 +29,21 @@ def _first_free(subjects: sa.Select[Any]) -> sa.Select[Any]:
     return sa.select(in_order).where(locks.takes_lock(in_order.c.subject)).limit(1)
 
 
-_rest = _subjects.where(continuations.c.subject < sa.bindparam("after"))
-_first_subject, _next_subject = _subjects.limit(1), _rest.limit(1)
-_first_free_subject, _next_free_subject = _first_free(_subjects), _first_free(_rest)
+def _between(lower: Any, upper: Any) -> sa.Select[Any]:
+    return _subjects.where(continuations.c.subject > lower, continuations.c.subject < upper)
+
+
+def _end_of(subject_type: str) -> str:
+    """A text that sorts after all subjects of the type, even where the collation ignores spaces."""
+    return subject_type[:-1] + chr(ord(subject_type[-1]) + 1)
+
+
+_first_subject = _subjects.limit(1)
+_first_of_each_type = sa.select(
+    *(_between(each, _end_of(each)).limit(1).scalar_subquery() for each in SUBJECT_TYPES)
+)
+_rest = _between(sa.bindparam("type"), sa.bindparam("after"))
+_next_subject, _next_free_subject = _rest.limit(1), _first_free(_rest)
 _of_subject = continuations.c.subject == sa.bindparam("its_subject")
 _first = sa.select(sa.func.min(continuations.c.seq)).where(_of_subject).scalar_subquery()
 _take_first = (
@@ -51,14 +63,19 @@ def has_work(connection: Connection) -> bool:
     return connection.scalar(_first_subject) is not None
 
 
-def lock_next(connection: Connection, after: str) -> str | None:
-    """Locks the next subject that has work left and is free, going in a circle from `after`."""
-    if locks.is_exclusive(connection):
-        following, first = _next_subject, _first_subject
-    else:
-        following, first = _next_free_subject, _first_free_subject
-    found: str | None = connection.scalar(following, {"after": after}) if after else None
-    return found or connection.scalar(first)
+def types_with_work(connection: Connection) -> set[str]:
+    """The types of the subjects that have work left and are not set aside."""
+    firsts = connection.execute(_first_of_each_type).one()
+    return {each for each, first in zip(SUBJECT_TYPES, firsts, strict=True) if first}
+
+
+def lock_next(connection: Connection, subject_type: str, after: str | None) -> str | None:
+    """Locks the type's next subject that has work and is free, going in a circle from `after`."""
+    query = _next_subject if locks.is_exclusive(connection) else _next_free_subject
+    for start in filter(None, (after, _end_of(subject_type))):
+        if found := connection.scalar(query, {"type": subject_type, "after": start}):
+            return str(found)
+    return None
 
 
 def take_first(connection: Connection, subject: str) -> Continuation | None:
@@ -76,13 +93,10 @@ def is_any_left(connection: Connection, subject: str) -> bool:
     return bool(connection.scalar(sa.select(exists_for(subject))))
 
 
-def is_any_left_of_kind(connection: Connection, kind: str) -> bool:
-    """Whether work is left for any subject of a kind, such as any limit."""
-    return bool(
-        connection.scalar(
-            sa.select(sa.exists().where(continuations.c.subject.startswith(f"{kind} ")))
-        )
-    )
+def is_any_left_of_type(connection: Connection, subject_type: str) -> bool:
+    """Whether work is left for any subject of a type, such as any limit, even one set aside."""
+    is_of_type = continuations.c.subject.startswith(f"{subject_type} ")
+    return bool(connection.scalar(sa.select(sa.exists().where(is_of_type))))
 
 
 def remove_all(connection: Connection, subject: str) -> None:

@@ -80,7 +80,7 @@ def idle_limits(connection: Connection, among: Among = None) -> list[str]:
 
 def missing_wait_queues(connection: Connection, among: Among = None) -> list[str]:
     """The names of wait queues that have jobs but no row, while no grant is left to make one."""
-    if continuations.is_any_left_of_kind(connection, LIMIT):
+    if continuations.is_any_left_of_type(connection, LIMIT):
         return []
     has_row = sa.exists().where(lines.c.name == jobs.c.blocked_on)
     awaits_permits = jobs.c.blocked_on.is_not(None) & jobs.c.turn.is_(None)
