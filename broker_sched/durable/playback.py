@@ -134,6 +134,8 @@ class Playback:
         self._entries: dict[tuple[Key, int], Entry] = {}
         self._told_of_cancel: set[str | None] = set()
         """The steps that have asked for a cancel and found one. None stands for the function."""
+        self._beside_cancel: set[tuple[str, str]] = set()
+        """What was under way when an operation got the cancel, and has not ended."""
         self._length_at_cancel = 0
         self._cancelled_at: Key | None = None
         self._occurrences: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -162,8 +164,9 @@ class Playback:
 
     def tell_of_cancel(self) -> bool:
         """Answers `current_job().cancelled`."""
-        if is_cancelled := self.has_unseen_cancel():
-            self._told_of_cancel.add(IN_STEP.get())
+        step = IN_STEP.get()
+        if is_cancelled := self.has_unseen_cancel() or (_WORK, step) in self._beside_cancel:
+            self._told_of_cancel.add(step)
         return is_cancelled
 
     @property
@@ -206,11 +209,14 @@ class Playback:
             outcome = outcome_of(error, policy)
         else:
             outcome = self._outcome_of_value(value, adapter)
+        has_retry = attempt <= policy.max_retries or not outcome.spends_retry
+        end: dict[str, Any]
         if key.name in self._told_of_cancel:  # It may have stopped early, so it has no result.
             self._told_of_cancel.discard(key.name)
             yield from self._check(key, room=0)
-        has_retry = attempt <= policy.max_retries or not outcome.spends_retry
-        if outcome.reason is Reason.EXCEPTION and has_retry:
+            # A step beside it got the cancel first. With no entry, a playback would run this one.
+            outcome, end, state = Outcome(), {"finished_at": self.now()}, State.CANCELLED
+        elif outcome.reason is Reason.EXCEPTION and has_retry:
             delay = backoff(policy, attempt) if outcome.retry_after is None else outcome.retry_after
             # Its value says whether the attempt counts.
             end = {"due_at": self.now() + delay, "value": _raw(outcome.spends_retry)}
@@ -338,6 +344,7 @@ class Playback:
             yield key
         finally:
             self._under_way.discard((family, name))
+            self._beside_cancel.discard((family, name))
 
     def _entry(self, key: Key, item: int = 0) -> Entry | None:
         entry = self._entries.get((key, item))
@@ -348,6 +355,7 @@ class Playback:
         self._leave_if_over()
         if self.has_unseen_cancel():
             self._cancelled_at, self._length_at_cancel, self.saw_cancel = key, self._length, True
+            self._beside_cancel = set(self._under_way)
             end = {"finished_at": self.now(), "value": _raw(key.family)}
             yield Save([self._add(key, EntryKind.CANCEL, State.CANCELLED, **end)])
             raise Cancelled
@@ -361,8 +369,8 @@ class Playback:
             return
         yield from self._check(key, room=0)
         entry = unfinished[0]
-        if entry.position < self._length_at_cancel:  # It was waiting beside the one that got it.
-            raise Cancelled
+        if entry.position < self._length_at_cancel or entry.state is State.CANCELLED:
+            raise Cancelled  # It was under way beside the one that got it.
         if len(self._awaited) == MOST_AWAITED:
             raise Misuse(f"at most {MOST_AWAITED} waits run side by side: use gather for children")
         self._awaited[key] = entry
@@ -393,12 +401,14 @@ class Playback:
 
     def suspension(self) -> Outcome:
         first = next(iter(self._awaited.values()))
+        # A wait that began before another branch got the cancel gets it on the next playback.
+        is_cancel_due = any(e.position < self._length_at_cancel for e in self._awaited.values())
         suspension = Suspension(
             stretch=self.stretch.id,
             length=self._length,
             awaited=[entry.position for entry in self._awaited.values()],
             waiting_for=f"{_WAITS.get(first.kind, 'child')} {first.name}",
-            saw_cancel=self._cancelled_at is not None,
+            saw_cancel=self._cancelled_at is not None and not is_cancel_due,
         )
         return Outcome(suspension=codec.encode(suspension).decode())
 

@@ -272,11 +272,11 @@ class AsyncSteps(_Steps):
                         raise
                     except Exception as error:
                         go_on, answer = operation.throw, error
+                elif isinstance(effect, Stall):  # It is busy, or a wait beside it would end it.
+                    await asyncio.sleep(effect.seconds)
                 else:
                     self._note_idle(operation)
-                    await (
-                        asyncio.sleep(*effect) if isinstance(effect, Stall) else self._until_quiet()
-                    )
+                    await self._until_quiet()
 
     def _record_interruption(self, operation: Operation) -> None:
         """Or a playback would run the step, and take another way than the function has now."""

@@ -28,6 +28,8 @@ def admit(work: UnitOfWork, arrivals: Sequence[PendingJob]) -> None:
     for job in new:
         if job.is_new and job.fair_key and not (job.key or job.run_id or job.tick):
             job.is_open = None  # Nothing follows from its end, which saves a write.
+    # A job that is back from a worker, as for its permits, has left room in its queue's window.
+    work.changed_queues.update(job.queue for job in new if job.fair_key and not job.is_new)
     cancelled = notices.cancelled_among(work, new) | by_key.cancelled
     cancelled -= journals.request_cancels(work, cancelled)
     apply(work, CANCEL, [job for job in new if job.id in cancelled], CANCELLED)

@@ -27,7 +27,7 @@ from broker_sched.model.rank import Rank, phase_of_restart
 from broker_sched.model.states import State
 from broker_sched.model.transitions import AMEND, IN_THE_STORE, WAKE
 from broker_sched.protocol.events import Event
-from broker_sched.store.queries import jobs, keys, labels, workers
+from broker_sched.store.queries import jobs, journals, keys, labels, workers
 from broker_sched.store.queries.keys import Hold, Spare
 from broker_sched.store.rows import DeadLetter, PendingJob, Report
 from broker_sched.store.sql import Row
@@ -118,6 +118,7 @@ class Sorting:
             (row.task, row.key): _Holder.of_row(row, self._stored_holds.get(row.id), work.now)
             for row in rows
         }
+        self._note_started_functions()
         self._had_key = set(self._stored_holds)
         self._aliases = {row.id: row.job_id for row in keys.aliases_of(work.connection, ids)}
         for job in arrivals:
@@ -125,6 +126,16 @@ class Sorting:
                 self.originals.append(job)
             else:
                 self._sort(job)
+
+    def _note_started_functions(self) -> None:
+        """A job that is handed back looks unstarted, but a durable function keeps its steps."""
+        unstarted = {
+            each.hold.job_id: each
+            for each in self._holders.values()
+            if each.reached < Point.START == each.hold.until
+        }
+        for job_id in journals.generations_of_started(self._work.connection, unstarted):
+            unstarted[job_id].reached = Point.START
 
     def _sort(self, job: PendingJob) -> None:
         holder = self._holders.get((job.task, job.key))

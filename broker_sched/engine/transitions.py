@@ -4,6 +4,7 @@
 and `apply_reported` carries out those that the broker and the workers report.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from broker_sched.model.outcome import EXPIRED, Outcome
 from broker_sched.model.states import State
 from broker_sched.model.transitions import EXPIRE, PUBLISH, REPORTED, Effect, Transition
 from broker_sched.protocol.events import Event
-from broker_sched.store.queries import job_states, permits
+from broker_sched.store.queries import job_states, journals, permits
 from broker_sched.store.rows import Copy, DeadLetter, PendingJob, Report
 
 Jobs = Sequence[str] | Sequence[PendingJob]
@@ -93,8 +94,9 @@ def _take_effect(work: UnitOfWork, transition: Transition, changed: _Changed) ->
 def _advance(work: UnitOfWork, transition: Transition, jobs: Sequence[Any]) -> None:
     """Takes each job as far as it can go now. Only the state in which it stops is stored."""
     # Or a job that goes back to an earlier wait could wait for the very permit that it holds.
-    fair = [job for job in jobs if job.fair_key is not None and not job.is_new]
+    fair = [job for job in jobs if (job.fair_key or job.turn is not None) and not job.is_new]
     release.give_back_permits(work, [job for job in fair if not (job.has_permits or job.has_turn)])
+    _spare_started_functions(work, jobs)
     groups: dict[Transition, list[PendingJob]] = defaultdict(list)
     for job in jobs:
         _check_source(transition, job)
@@ -103,6 +105,14 @@ def _advance(work: UnitOfWork, transition: Transition, jobs: Sequence[Any]) -> N
         groups[release.next_transition(job, work.now)].append(job)
     for following, group in groups.items():
         apply(work, following, group, EXPIRED if following is EXPIRE else _NO_OUTCOME)
+
+
+def _spare_started_functions(work: UnitOfWork, jobs: Sequence[PendingJob]) -> None:
+    """A durable function expires only before its first start, also if it has not waited since."""
+    overdue = {job.id: job for job in jobs if (job.expires_at or math.inf) <= work.now}
+    for job_id in journals.generations_of_started(work.connection, overdue):
+        job = overdue[job_id]
+        job.expires_at, job.suspension = None, job.suspension or b""
 
 
 def _write(

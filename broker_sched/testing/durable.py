@@ -134,7 +134,10 @@ class Rehearsal:
         self._waits += 1
         if self._waits > _MOST_WAITS:
             raise AssertionError(f"the function has waited {_MOST_WAITS:,} times: use cancel_at")
-        awaited = [self._entries[at] for at in read_suspension(ending.suspension).awaited]
+        suspension = read_suspension(ending.suspension)
+        if self.stretch.is_cancelled and not suspension.saw_cancel:
+            return
+        awaited = [self._entries[at] for at in suspension.awaited]
         if awaited[0].kind is EntryKind.START_OVER:
             self._earlier = {}
         elif signalled := [
@@ -143,7 +146,9 @@ class Rehearsal:
             with self._ending(entry := signalled[0]):
                 entry.value = msgspec.Raw(self._signals[entry.name].popleft())
         elif any(entry.kind in CHILDREN for entry in awaited):
-            for entry in [e for e in self._entries if e.kind in CHILDREN and not e.finished_at]:
+            first = min(entry.position for entry in awaited if entry.kind in CHILDREN)
+            later = self._entries[first:]
+            for entry in [each for each in later if each.kind in CHILDREN and not each.finished_at]:
                 yield from self._end_child(entry)
         elif timed := [entry for entry in awaited if entry.due_at is not None]:
             entry = min(timed, key=lambda each: each.due_at or 0)

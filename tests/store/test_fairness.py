@@ -151,6 +151,26 @@ def test_a_job_that_is_debounced_again_does_not_wait_for_its_own_permit(engine):
     assert [event.id for event in at(engine, 6)] == ["a-0"]
 
 
+def test_a_job_that_loses_its_fair_key_by_a_debounce_does_not_wait_for_its_own_permit(engine):
+    submit(engine, "plain", 1)
+    engine.run(record, [pending("a-0", *ONE, fair_key="a", key="k", debounce=1)])
+    at(engine, 2)
+    engine.run(record, [pending("a-1", *ONE, key="k", debounce=5)])
+    assert [event.id for event in at(engine, 6)] == ["a-0"]
+
+
+def test_a_job_that_comes_back_for_its_permits_makes_room(engine):
+    engine.run(record, [pending("holder", *ONE)])
+    taken(engine)
+    (limited,) = submit(engine, "a", 1)
+    (other,) = submit(engine, "b", 1)
+    assert [event.id for event in taken(engine)] == [limited]
+    back = pending(limited, *ONE)
+    back.phase *= 2
+    engine.run(record, [back])
+    assert [event.id for event in taken(engine)] == [other]
+
+
 def test_a_resend_keeps_its_turn_and_a_replay_draws_a_new_one(engine):
     first, _ = submit(engine, "a", 2)
     taken(engine)

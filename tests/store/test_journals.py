@@ -5,10 +5,11 @@ import pytest
 import sqlalchemy as sa
 
 from broker_sched import RequestFailed, State
-from broker_sched.engine import cancel, journals, rescue, resend, retention, waits
+from broker_sched.engine import bulk, cancel, journals, rescue, resend, retention, waits
 from broker_sched.engine.record import record
 from broker_sched.model import codec
 from broker_sched.model.journal import Checkpoint, Claim, Entry, EntryKind, Suspension
+from broker_sched.model.times import iso_time
 from broker_sched.protocol.fleet import LOST_AFTER, Heartbeat
 from broker_sched.protocol.requests import GetSteps, PickJob, SignalJob
 from broker_sched.store import schema
@@ -205,6 +206,33 @@ def test_a_cancel_that_overtakes_the_suspension_starts_no_child(engine):
     engine.run(record, [*children(2), suspension(2, 0)])
     assert [event.id for event in taken(engine)] == ["j"]
     assert claim(engine, B, restarts=2).is_cancelled
+
+
+def started(engine, **fields):
+    """Another function, `k`, whose first stretch has its journal and has reported nothing."""
+    engine.run(record, [pending("k", **fields)])
+    (event,) = taken(engine)
+    engine.run(journals.claim, [Claim("k", B, 1, 1, event.restarts)], is_caught_up=True)
+    return event
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_function_that_has_started_does_not_expire_when_it_is_sent_again(engine, is_lost):
+    event = started(engine, expires_at=iso_time(START + 60))
+    engine.now += 3600
+    if is_lost:
+        engine.run(resend.resend, ["k"])
+    else:
+        engine.run(record, [ended(event, State.FAILED)])
+        engine.run(bulk.replay_job, PickJob("k"))
+    (message,) = engine.released
+    assert codec.decode(message.body).get("expires_at") is None
+
+
+def test_a_submit_is_not_merged_into_a_function_that_keeps_its_first_steps(engine):
+    started(engine, key="report", unique="unstarted")
+    engine.run(record, [pending("next", key="report", unique="unstarted")])
+    assert [event.id for event in taken(engine)] == ["next"]
 
 
 def test_starting_over_removes_the_earlier_entries(engine):

@@ -1,6 +1,7 @@
 """Durable functions as the test kit runs them, with no broker."""
 
 import asyncio
+import contextlib
 import itertools
 import threading
 import time
@@ -24,6 +25,7 @@ from broker_sched import (
     StepFailed,
     Steps,
     Workflow,
+    current_job,
 )
 from broker_sched.testing import run_job
 
@@ -246,6 +248,63 @@ def test_a_step_that_the_function_has_interrupted_is_interrupted_on_each_playbac
 
     run(app, function)
     assert begun == ["slow", "beside"]
+
+
+def test_a_branch_goes_on_after_its_timeout_while_another_waits(app):
+    sent = []
+
+    async def function(steps):
+        async def remind():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.05):
+                    await steps.run("look up", asyncio.sleep, 600)
+            await steps.sleep("pause", 60)
+            await steps.run("mail", sent.append, "reminder")
+
+        await asyncio.gather(remind(), steps.wait_for("approval", timeout="3d"))
+
+    with pytest.raises(SignalTimeout):
+        run(app, function)
+    assert sent == ["reminder"]
+
+
+def test_a_cancel_reaches_the_waits_that_began_beside_the_step_that_gets_it(app):
+    ran, ends = [], []
+    note = app.task(name="note")(lambda text: ran.append(text))
+
+    async def function(steps):
+        async def work():
+            await steps.run("first", asyncio.sleep, 0.05)
+            await steps.run("second", int)
+
+        branches = steps.wait_for("approval"), steps.call("ship", note.prepare("ship")), work()
+        ends[:] = await asyncio.gather(*branches, return_exceptions=True)
+        await steps.call("refund", note.prepare("refund"))
+
+    with pytest.raises(Cancelled):
+        run(app, function, cancel_at="second")
+    assert ([type(end) for end in ends], ran) == ([Cancelled] * 3, ["refund"])
+
+
+def test_each_step_beside_a_cancel_hears_of_it_and_keeps_no_partial_result(app):
+    begun, ends = [], []
+
+    async def export(label):
+        begun.append(label)
+        async with asyncio.timeout(30):
+            while not current_job().cancelled:
+                await asyncio.sleep(0.001)
+        return "half of it"
+
+    async def function(steps):
+        branches = [steps.run(label, export, label) for label in "abc"]
+        ends[:] = await asyncio.gather(*branches, return_exceptions=True)
+        await steps.sleep("pause", 60)
+        ends.append(await steps.run("undo", lambda: current_job().cancelled))
+
+    with pytest.raises(Cancelled):
+        run(app, function, cancel_at="c")
+    assert (begun, [*map(type, ends[:3]), ends[3]]) == (["a", "b"], [Cancelled] * 3 + [False])
 
 
 def test_the_kit_takes_mocks_and_notices_misspelt_names(app):
