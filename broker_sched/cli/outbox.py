@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -64,20 +64,19 @@ def create(database_url: str, sql: bool) -> None:
 
 @outbox.command()
 @_database
-def relay(database_url: str) -> None:
+@click.option("--app", metavar="APP", help="Take the settings of this app, as module:attribute.")
+def relay(database_url: str, app: str | None) -> None:
     """Forward committed rows to the broker, until it is stopped. Any number of relays may run.
 
-    DATABASE_URL is that of your application's database. The relay loads no app, so it takes the
-    broker and the namespace from BROKER_SCHED_URL and BROKER_SCHED_NAMESPACE.
+    DATABASE_URL is that of your application's database. If your code passes the broker or the
+    namespace to App, give --app too.
     """
-    from broker_sched import logs
-    from broker_sched.client.sync import Client
     from broker_sched.transactional import relay as forwarding
     from broker_sched.worker.process.supervisor import StopSignals
 
     signals = StopSignals()
-    with _opened(database_url) as table, Client() as client:
-        logs.configure(client._settings.log_level, client._settings.log_format)
+    loaded: Any = options.configured(app)
+    with _opened(database_url) as table, loaded._client() as client:
         table.check()
         # Now, so that a wrong setting shows at once, and the first job is not late.
         client._run(lambda session: session.connect(client._settings.connect_timeout))

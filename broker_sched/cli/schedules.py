@@ -122,6 +122,11 @@ def create(
     from broker_sched.model import codec, schedule
     from broker_sched.model.workflow import LARGEST_WORKFLOW, read_workflow
 
+    if task is None and (pairs or queue or priority or meta):
+        raise click.UsageError(
+            "--kwarg, --queue, --priority and --meta belong to a TASK: with --file or --workflow, "
+            "write them into the file"
+        )
     reader = codec.Reader(schedule.Schedule, "schedule")
     if file is not None:
         from_file = reader.read(files.as_json(file), LARGEST_WORKFLOW)

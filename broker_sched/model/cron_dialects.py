@@ -7,6 +7,7 @@ and number the weekdays from Sunday as 1.
 
 import contextlib
 import re
+from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
 from broker_sched.model.errors import nearest
@@ -34,7 +35,8 @@ _LONG_NAME = re.compile(
 _ZONE_PREFIX = re.compile(r"(?:CRON_)?TZ=(\S+) ", re.IGNORECASE)
 _INTERVAL = re.compile(r"@every (.+)|rate ?\((.+)\)")
 _WEEKDAY_NUMBER = re.compile(r"(?<![#/\d])\d+")
-_EVERY_YEAR = re.compile(r"[*?](/1)?|(19\d\d|20[01]\d|202[0-6])(/1|-(2099|21\d\d))")
+_ENDLESS_YEARS = re.compile(r"[*?](/1)?|(?P<first>\d{4})(/1|-(2099|21\d\d))")
+_LAST_ZONE = timezone(timedelta(hours=-12))
 
 
 class Cron(NamedTuple):
@@ -162,8 +164,14 @@ def _from_spring(fields: list[str]) -> Cron:
     return _convert([*fields[:5], weekday])._replace(needs_both_days=True)
 
 
+def _is_every_year(field: str) -> bool:
+    """Whether the years have begun in every time zone, and have no end to speak of."""
+    years = _ENDLESS_YEARS.fullmatch(field)
+    return years is not None and int(years["first"] or 0) <= datetime.now(_LAST_ZONE).year
+
+
 def _from_quartz(fields: list[str]) -> Cron:
-    if fields[6:] and not _EVERY_YEAR.fullmatch(fields[6]):
+    if fields[6:] and not _is_every_year(fields[6]):
         raise ValueError(
             f"a schedule cannot be limited to the years {fields[6]!r}: write * for the year, or "
             "submit a job with run_at for a single date"

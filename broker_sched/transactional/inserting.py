@@ -49,7 +49,11 @@ def refuse_engine(connection: Any) -> None:
 
 
 def _is_async(connection: Any) -> bool:
-    return inspect.iscoroutinefunction(getattr(connection, "execute", None))
+    """Asks the base classes too, since one like SQLModel's session wraps `execute` in a `def`."""
+    return any(
+        inspect.iscoroutinefunction(getattr(each, "execute", None))
+        for each in (connection, *type(connection).__mro__)
+    )
 
 
 def _is_sqlalchemy(connection: Any) -> bool:

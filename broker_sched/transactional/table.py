@@ -19,6 +19,7 @@ from broker_sched.transactional.inserting import TABLE
 MOST_ROWS = 500
 
 _EXPECTED = "DATABASE_URL: expected sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+_ASYNCPG_OPTIONS = ("prepared_statement_cache_size", "statement_cache_size", "async_fallback")
 _SQLITE_POLL_SECONDS = 0.05
 _POSTGRES_POLL_SECONDS = 1
 """A pooler passes no notification on, and none comes for the rows of a relay that has died."""
@@ -230,7 +231,12 @@ def _read_url(text: str) -> sa.URL:
     kind = url.drivername.lower().partition("+")[0]
     if kind in ("postgresql", "postgres") and "@" not in f"{url.host}{url.database}":
         options = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
-        return url.set(drivername="postgresql+psycopg", query={**options, **url.query})
+        given = {
+            "sslmode" if name == "ssl" else name: value  # That is asyncpg's word for it.
+            for name, value in url.query.items()
+            if name not in _ASYNCPG_OPTIONS
+        }
+        return url.set(drivername="postgresql+psycopg", query={**options, **given})
     if kind != "sqlite" or url.host or url.database in (None, "", ":memory:"):
         raise ConfigError(_EXPECTED)
     return url.set(drivername="sqlite")

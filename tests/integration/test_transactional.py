@@ -99,6 +99,25 @@ def test_a_job_exists_if_and_only_if_its_transaction_commits(lab, shop, shop_url
     assert (relay.stop(), "hunter2" in relay.output) == (0, False)
 
 
+@pytest.mark.parametrize("shop_url", ["postgresql"], indirect=True)
+def test_a_url_for_asyncpg_keeps_its_meaning(cli, table, shop_url):
+    url = shop_url.replace(":", "+asyncpg:", 1) + "?prepared_statement_cache_size=0&ssl="
+    assert cli("outbox", "status", url + "prefer").exit_code == 0
+    assert "does not support SSL" in cli("outbox", "status", url + "require").stderr
+
+
+@pytest.mark.parametrize("shop_url", ["sqlite"], indirect=True)
+def test_a_relay_takes_the_settings_of_an_app_that_it_is_given(lab, shop, shop_url):
+    source = f"from broker_sched import App\napp = App(namespace={lab.namespace!r})"
+    (lab.folder / "shop_app.py").write_text(source)
+    with shop.begin() as connection:
+        insert(connection, {"task": "add", "args": [2, 3], "id": "sum"})
+    lab.fleet()
+    lab.start("outbox", "relay", shop_url, "--app", "shop_app", namespace="another")
+    until(lambda: lab.client.request("jobs.list")["jobs"])
+    assert lab.client.job("sum").result(30) == 5
+
+
 def test_a_bad_row_is_set_aside_with_its_cause_and_can_be_mended(lab, cli, shop, table, shop_url):
     bad = {
         "not UTF-8 JSON": ("{", None),

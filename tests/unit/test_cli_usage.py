@@ -18,6 +18,7 @@ from broker_sched.cli.main import main
         (["jobs", "list", "--since", "2027-01-01"], "ambiguous"),
         (["jobs", "list", "--since", "soon"], "give an age"),
         (["worker", "a:app", "--queue", "a b"], "queue name"),
+        (["schedules", "create", "s", "--file", "-", "--queue", "mail"], "belong to a TASK"),
     ],
 )
 def test_bad_usage(args, cause):

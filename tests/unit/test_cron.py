@@ -99,6 +99,12 @@ def test_an_open_step_keeps_its_rhythm_when_the_clocks_go_back():
         assert_times(preview(daily, NEW_YORK, "2027-11-07T04:30Z"), "11-07T05:00 11-08T06:00")
 
 
+def test_years_without_end_are_taken_once_they_have_begun():
+    begun = (datetime.now(UTC) - timedelta(hours=12)).year
+    assert_times(preview(f"0 0 9 * * ? {begun}/1", "UTC", NOON), "01-02T09:00 01-03T09:00")
+    assert "cannot be limited" in preview(f"0 0 9 * * ? {begun + 2}/1", "UTC", NOON).stderr
+
+
 def test_two_day_fields_keep_their_released_meaning_with_a_warning():
     done = preview("0 0 0 1-7 * MON", "UTC", NOON)
     assert_times(done, "01-02T00:00 01-03T00:00")

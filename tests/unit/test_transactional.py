@@ -7,6 +7,7 @@ import sqlite3
 import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from broker_sched import App, ConfigError, InvalidJob
 from broker_sched.cli.main import main
@@ -20,6 +21,15 @@ def test_what_is_no_transaction_is_refused():
         App().submit_in(sa.create_engine("sqlite://"), JOB)
     with pytest.raises(ConfigError, match=r"use `app\.submit_in"):
         asyncio.run(App().submit_in_async(object(), JOB))
+
+
+def test_an_async_session_that_wraps_its_execute_is_not_taken_for_a_blocking_one():
+    class Wrapping(AsyncSession):
+        def execute(self, *args, **kwargs):
+            return super().execute(*args, **kwargs)
+
+    with pytest.raises(ConfigError, match="that connection is async"):
+        App().submit_in(Wrapping(), JOB)
 
 
 def test_a_missing_table_is_named_and_the_printed_statements_make_it():

@@ -12,6 +12,7 @@ from typing import Any
 
 import tzlocal
 from celery import Celery, beat, schedules
+from celery.utils.time import LocalTimezone
 
 from broker_sched import App, Priority, Retry, Skip, current_job
 from broker_sched_celery.names import our_name
@@ -42,14 +43,14 @@ def timing(schedule: Any) -> dict[str, Any] | None:
     """The arguments of `App.schedule` that give the same times. None if there are none."""
     if type(schedule) is schedules.schedule and schedule.seconds >= _SHORTEST_PERIOD:
         return {"every": schedule.seconds}
-    if type(schedule) is not schedules.crontab:
+    if type(schedule) is not schedules.crontab or (zone_name := _zone_name(schedule.tz)) is None:
         return None
     day_of_month = _field(schedule.day_of_month, 31)
     days = [_DAYS[day] for day in sorted(schedule.day_of_week)]
     day_of_week = "*" if len(days) == len(_DAYS) else ",".join(days)
     minute, hour = _field(schedule.minute, 60), _field(schedule.hour, 24)
     cron = f"{minute} {hour} {day_of_month} {_field(schedule.month_of_year, 12)} {day_of_week}"
-    zone = {"timezone": _zone_name(schedule.tz)}
+    zone = {"timezone": zone_name}
     if "*" in (day_of_month, day_of_week):
         return {"cron": cron, **zone}
     # Celery wants both day fields to match, as Spring does. In Unix cron, one is enough.
@@ -109,5 +110,10 @@ def _field(values: set[int], size: int) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ranges)
 
 
-def _zone_name(zone: Any) -> str:
-    return "UTC" if zone is UTC else getattr(zone, "key", None) or tzlocal.get_localzone_name()
+def _zone_name(zone: Any) -> str | None:
+    """None for a zone that does not tell its name, such as one of dateutil's."""
+    if isinstance(zone, LocalTimezone):
+        return tzlocal.get_localzone_name()
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo, or pytz.
+        return str(name)
+    return "UTC" if zone.utcoffset(None) == timedelta(0) else None

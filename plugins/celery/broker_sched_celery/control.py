@@ -16,6 +16,7 @@ from kombu.mixins import ConsumerMixin
 
 from broker_sched import BrokerSchedError, Client
 from broker_sched_celery.envelope import CELERY_ID
+from broker_sched_celery.listing import jobs_in
 from broker_sched_celery.node import Node
 
 log = logging.getLogger(__name__)
@@ -101,21 +102,20 @@ class RemoteControl(ConsumerMixin):
             for request in list(state.requests.values()):
                 request.terminate = functools.partial(_terminate, request)
             if ids := maybe_list(arguments.get("task_id")):
-                self._canceller.submit(self._cancel_in_the_store, ids)
+                self._canceller.submit(cancel_in_the_store, self._client, ids)
             return handler(shared, **arguments)
 
         return revoke
 
-    def _cancel_in_the_store(self, celery_ids: list[str]) -> None:
-        """A job may wait there for longer than any worker lives to remember its revocation."""
-        try:
-            for celery_id in celery_ids:
-                page = self._client.request("jobs.list", {"meta": {CELERY_ID: celery_id}})
-                for job in page["jobs"]:
-                    if job["state"] in ("scheduled", "waiting"):
-                        self._client.request("jobs.cancel", {"id": job["id"]})
-        except BrokerSchedError as error:
-            log.warning("only the workers know of a revocation, and no server: %s", error)
+
+def cancel_in_the_store(client: Client, celery_ids: list[str]) -> None:
+    """A job may wait there for longer than any worker lives to remember its revocation."""
+    try:
+        for celery_id in celery_ids:
+            for job in jobs_in(client, ("scheduled", "waiting"), meta={CELERY_ID: celery_id}):
+                client.request("jobs.cancel", {"id": job["id"]})
+    except BrokerSchedError as error:
+        log.warning("only the workers know of a revocation, and no server: %s", error)
 
 
 def _terminate(request: Any, _: object, signal: object = None) -> None:

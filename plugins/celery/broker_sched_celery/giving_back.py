@@ -14,6 +14,7 @@ from broker_sched.hooks import Execution, QueueRegistry, WorkerInfo, hookimpl
 from broker_sched_celery import beat, limits
 from broker_sched_celery.adoption import Adoption
 from broker_sched_celery.envelope import Envelope
+from broker_sched_celery.listing import jobs_in
 from broker_sched_celery.names import our_name
 
 _EXECUTOR = "celery-give-back"
@@ -130,10 +131,4 @@ def _release_all(client: Client, tasks: set[str]) -> int:
 
 
 def _unfinished(client: Client, tasks: set[str]) -> Iterator[dict[str, Any]]:
-    for state in _UNFINISHED:
-        cursor = None
-        while True:
-            page = client.request("jobs.list", {"state": state, "limit": 1000, "cursor": cursor})
-            yield from (job for job in page["jobs"] if job["task"] in tasks)
-            if (cursor := page["cursor"]) is None:
-                break
+    return (job for job in jobs_in(client, _UNFINISHED) if job["task"] in tasks)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from celery import Celery, Task, signals
 from celery.app.defaults import DEFAULTS
+from celery.schedules import crontab
 from kombu.common import Broadcast
 
 from broker_sched_celery import beat, limits, queues
@@ -231,7 +232,10 @@ def _schedules(celery: Celery, takes_beat: bool) -> Iterator[Finding]:
         yield Finding(UNSUPPORTED, "django-celery-beat", detail)
     for name, entry in sorted(beat.entries(celery).items()):
         subject, timing = f"schedule {name}", beat.timing(entry.schedule)
-        if timing is None:
+        if timing is None and type(entry.schedule) is crontab:
+            detail = 'its time zone has no name: set timezone to one, like "Europe/Berlin"'
+            yield Finding(UNSUPPORTED, subject, detail)
+        elif timing is None:
             kind = type(entry.schedule).__name__
             detail = f"this {kind} has no equal here: keep `celery beat`, and set beat=False"
             yield Finding(UNSUPPORTED, subject, detail)

@@ -5,19 +5,22 @@ import os
 import pickle
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import broker_sched_celery
+import dateutil.tz
 import pytest
 from broker_sched_celery import adopt, beat, limits
 from broker_sched_celery.arguments import HIDDEN
 from broker_sched_celery.broker import broker_url
+from broker_sched_celery.control import cancel_in_the_store
 from broker_sched_celery.endings import Endings, _asks_for_requeue
-from broker_sched_celery.envelope import Envelope
+from broker_sched_celery.envelope import CELERY_ID, Envelope
+from broker_sched_celery.listing import jobs_in
 from broker_sched_celery.names import our_name
 from broker_sched_celery.node import Node, confirm_publishes
 from broker_sched_celery.reading import Reader
@@ -29,9 +32,11 @@ from hypothesis import strategies as st
 from kombu.exceptions import ContentDisallowed
 from kombu.utils import json as kombu_json
 
-from broker_sched import ConfigError, InvalidJob
+from broker_sched import App, ConfigError, InvalidJob, Job
 from broker_sched.hooks import ForeignMessage, mask
 from broker_sched.model.cron import next_fire
+from broker_sched.store.queries import search
+from tests.support.lab import until
 
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -236,6 +241,35 @@ def test_a_crontab_keeps_its_times(minute, hour, day_of_week, day_of_month, mont
         now += theirs.remaining_estimate(now)
         assert ours == now.timestamp()
         now += timedelta(seconds=1)
+
+
+class NamedLikePytz(tzinfo):
+    zone = "Asia/Tokyo"
+
+
+@pytest.mark.parametrize(
+    ("zone", "name"),
+    [
+        (ZoneInfo("Asia/Tokyo"), "Asia/Tokyo"),
+        (NamedLikePytz(), "Asia/Tokyo"),
+        (dateutil.tz.tzutc(), "UTC"),
+        (dateutil.tz.gettz("Asia/Tokyo"), None),
+        (timezone(timedelta(hours=9)), None),
+    ],
+)
+def test_a_crontab_keeps_its_zone_or_is_not_taken(zone, name):
+    timing = beat.timing(crontab(0, 9, app=new_celery(timezone=zone)))
+    assert (timing and timing["timezone"]) == name
+
+
+def test_a_revocation_finds_its_job_behind_many_newer_ones(sched_start, monkeypatch):
+    monkeypatch.setattr(search, "MOST_SCANNED", 2)
+    app = sched_start(App("shop"))
+    jobs = [app.submit(Job("send", delay=3600, meta={CELERY_ID: f"c{n}"})) for n in range(9)]
+    client = app._client()
+    until(lambda: len(list(jobs_in(client, ["scheduled"]))) == 9)
+    cancel_in_the_store(client, ["c0"])
+    assert [job["id"] for job in jobs_in(client, ["cancelled"])] == [jobs[0].id]
 
 
 def test_adopt_names_what_it_cannot_take():

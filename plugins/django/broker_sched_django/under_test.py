@@ -18,8 +18,9 @@ _ADDRESS = ("NAME", "HOST", "PORT", "USER", "PASSWORD")
 
 def is_active() -> bool:
     """Whether Django's test environment is set up, as by `manage.py test` or pytest-django."""
-    # That environment's one public trace is the list that collects mail.
-    return hasattr(sys.modules.get("django.core.mail"), "outbox")
+    # Its one public trace, `mail.outbox`, also appears wherever the locmem backend sends a mail.
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
 
 
 def current_names() -> dict[str, str]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import runpy
 import shutil
 import signal
 import sys
@@ -17,6 +18,7 @@ import pytest
 
 from broker_sched import Client, JobCancelled
 from broker_sched.local.scratch import remove_namespace
+from broker_sched.transactional.table import STATEMENTS
 from tests.support.lab import QUEUE_TYPE, ROOT, Process, until
 from tests.support.pages import blocks
 from tests.support.postgres import Postgres
@@ -192,6 +194,32 @@ def test_manage_py_runs_the_worker_the_server_and_the_relay(shop, sched_settings
         process.popen.send_signal(signal.SIGTERM)
     for process in (relay, worker, server):
         output_of(process)
+
+
+IS_A_TEST = """
+import django
+from django.conf import settings
+from django.core import mail
+from django.test.utils import setup_test_environment
+from broker_sched_django import under_test
+
+settings.configure(EMAIL_BACKEND="django.core.mail.backends.locmem.EmailBackend")
+django.setup()
+mail.send_mail("subject", "text", "shop@example.org", ["buyer@example.org"])
+print(under_test.is_active())
+setup_test_environment()
+print(under_test.is_active())
+"""
+
+
+def test_a_mail_that_stays_in_memory_does_not_make_a_worker_a_test(tmp_path):
+    with Site(tmp_path) as site:
+        assert site.run("-W", "ignore", "-c", IS_A_TEST).split() == ["False", "True"]
+
+
+def test_the_migration_makes_the_table_that_the_relay_reads():
+    migration = runpy.run_path(str(PLUGIN / "broker_sched_django/migrations/0001_outbox.py"))
+    assert migration["CREATE"] == STATEMENTS
 
 
 def test_the_example_runs_as_the_manual_says(site, sched_settings):
