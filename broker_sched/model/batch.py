@@ -11,7 +11,8 @@ from broker_sched.model.times import to_seconds
 LARGEST_BATCH = 1000
 LONGEST_BATCH_WAIT = 600
 
-_ONE_JOB_MAY_CAUSE = {Reason.EXCEPTION, Reason.NOT_RETRYABLE, Reason.TIMEOUT, Reason.CRASHED}
+_FINAL_REASONS = {Reason.NOT_RETRYABLE, Reason.NOT_NEEDED}
+_ONE_JOB_MAY_CAUSE = {Reason.EXCEPTION, Reason.TIMEOUT, Reason.CRASHED, *_FINAL_REASONS}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,6 @@ def outcome_of_each(outcome: Outcome, count: int) -> list[Outcome]:
     if outcome.items is not None:
         return outcome.items
     if count > 1 and outcome.reason in _ONE_JOB_MAY_CAUSE and outcome.retry_after is None:
-        reason = Reason.EXCEPTION if outcome.reason is Reason.NOT_RETRYABLE else outcome.reason
+        reason = Reason.EXCEPTION if outcome.reason in _FINAL_REASONS else outcome.reason
         outcome = Outcome(reason=reason, error=outcome.error, spends_retry=False, is_shared=True)
     return [outcome] * count

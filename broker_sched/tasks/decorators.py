@@ -8,11 +8,17 @@ everything on as it is.
 import ast
 import inspect
 import keyword
-import textwrap
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, NamedTuple
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _Passed(NamedTuple):
+    """What a wrapper's call of its function has beside `*args`."""
+
+    leading: list[ast.expr]
+    keywords: dict[str | None, ast.expr]
 
 
 def signature_of_wrapper(wrapper: Any, own: Signature, inner: Signature) -> Signature:
@@ -28,8 +34,8 @@ def signature_of_wrapper(wrapper: Any, own: Signature, inner: Signature) -> Sign
 
     calls = _calls_in(wrapper)
     parameters = list(inner.parameters.values())
-    if (leading := _arguments_before_star(wrapper, own, calls)) is not None:
-        parameters = _with_leading_of(own, leading, parameters)
+    if (passed := _passed_beside_star(wrapper, own, calls)) is not None:
+        parameters = _with_leading_of(own, passed, parameters)
     taken = {parameter.name for parameter in parameters}
     parameters += [option for option in _options(own, calls) if option.name not in taken]
     try:
@@ -40,16 +46,15 @@ def signature_of_wrapper(wrapper: Any, own: Signature, inner: Signature) -> Sign
 
 def _calls_in(wrapper: Any) -> list[ast.Call]:
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(wrapper.__code__)))
+        source = inspect.getsource(wrapper.__code__)
+        # A block, since dedenting fails on a long string whose lines begin further left.
+        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
     except (OSError, SyntaxError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
-def _arguments_before_star(
-    wrapper: Any, own: Signature, calls: list[ast.Call]
-) -> list[str | None] | None:
-    """For a call `function(db, load(id), *args)` it returns `["db", None]`."""
+def _passed_beside_star(wrapper: Any, own: Signature, calls: list[ast.Call]) -> _Passed | None:
     try:
         variables = inspect.getclosurevars(wrapper).nonlocals
     except ValueError:
@@ -57,32 +62,40 @@ def _arguments_before_star(
     names = {name for name, value in variables.items() if value is wrapper.__wrapped__}
     star = [name for name, each in own.parameters.items() if each.kind is Parameter.VAR_POSITIONAL]
     found = [
-        [getattr(argument, "id", None) for argument in call.args[:place]]
+        _Passed(call.args[:place], {each.arg: each.value for each in call.keywords})
         for call in calls
         if getattr(call.func, "id", None) in names
         for place, argument in enumerate(call.args)
         if isinstance(argument, ast.Starred) and getattr(argument.value, "id", None) in star
     ]
-    return min(found, key=len, default=None)
+    return min(found, key=lambda passed: len(passed.leading), default=None)
 
 
-def _with_leading_of(
-    own: Signature, passed: list[str | None], inner: list[Parameter]
-) -> list[Parameter]:
+def _with_leading_of(own: Signature, passed: _Passed, inner: list[Parameter]) -> list[Parameter]:
     """Puts the wrapper's positional parameters in place of those that it fills itself."""
-    filled = [each for each in inner[: len(passed)] if each.kind < Parameter.VAR_POSITIONAL]
-    passed_to = dict(zip(passed, filled, strict=False))
+    filled = [p for p in inner[: len(passed.leading)] if p.kind < Parameter.VAR_POSITIONAL]
+    rest = inner[len(filled) :]
+    given = list(zip(passed.leading, filled, strict=False))
+    passed_to = {node.id: each for node, each in given if isinstance(node, ast.Name)}
+    given += [(passed.keywords[each.name], each) for each in rest if each.name in passed.keywords]
+    # One of the same name keeps its hint, and so does one that is only adjusted on its way.
+    hints = {_origin(node): each.annotation for node, each in reversed(given)}
+    hints |= {each.name: each.annotation for each in inner}
     leading = [
-        passed_to.get(name) or parameter.replace(annotation=Parameter.empty)
+        passed_to.get(name) or parameter.replace(annotation=hints.get(name, Parameter.empty))
         for name, parameter in own.parameters.items()
         if parameter.kind < Parameter.VAR_POSITIONAL
     ]
     names = {parameter.name for parameter in leading}
-    rest = inner[len(filled) :]
-    # One that the wrapper passes on by keyword keeps its hint.
-    hints = {each.name: each.annotation for each in rest if each.name in names}
-    leading = [each.replace(annotation=hints.get(each.name, each.annotation)) for each in leading]
     return leading + [each for each in rest if each.name not in names]
+
+
+def _origin(node: ast.expr) -> str | None:
+    """The variable in `day or today`, `day + week` or `day.replace()`, but none in `load(id)`."""
+    match node:
+        case ast.BoolOp(values=[part, *_]) | ast.BinOp(left=part) | ast.Call(ast.Attribute(part)):
+            return _origin(part)
+    return node.id if isinstance(node, ast.Name) else None
 
 
 def _options(own: Signature, calls: list[ast.Call]) -> list[Parameter]:

@@ -36,7 +36,10 @@ def closest_data(
     """The JSON data that brings the value over best, and what it loses even so."""
     checked = adapter.check(value)
     dropped = _dropped_keys(value, checked)
-    unset = {} if adapter.is_any or keep_unset else _unset_fields(checked)
+    try:
+        unset = {} if adapter.is_any or keep_unset else _unset_fields(checked)
+    except RecursionError:  # It refers to itself. If that part is to travel, writing says so.
+        unset = {}
     data = read_back(adapter.write(checked, exclude=unset))
     if not adapter.has_union and _equal(data, value) and _equal(data, checked):
         return data, dropped
@@ -44,12 +47,13 @@ def closest_data(
     if (loss := _loss(checked, arrived)) is None:
         return data, dropped
     # A validator that changes its input, such as one that hashes, must run only in the worker.
-    if loss.what == _CHANGED and _is_json(value):
+    if _can_travel_unchecked(adapter, value, checked):
         return ANY.to_data(value), dropped
     if unset:
         whole = read_back(adapter.write(checked))
         arrived_whole = _arrival(adapter, whole)
-        if _loss(arrived_whole, arrived) is not None:  # It cannot do without those fields.
+        is_taken = not isinstance(arrived_whole, Loss)
+        if is_taken and _loss(arrived_whole, arrived):  # It cannot do without those fields.
             loss = _loss(checked, arrived_whole) or Loss("has unset fields, which arrive as set")
             return whole, loss
     return data, loss
@@ -64,11 +68,24 @@ def warn(subject: str, loss: Loss) -> None:
     warnings.warn(f"{subject}{place} {loss.what}", LossyValueWarning, stacklevel=level)
 
 
-def _is_json(value: Any) -> bool:
+def _can_travel_unchecked(adapter: ValueAdapter, value: Any, checked: Any) -> bool:
+    """Whether a worker makes of the value, written as it is, what its hint makes of it here."""
     try:
-        return _difference(value, ANY.to_data(value)) is None
+        if not _is_plain(value):
+            return False
+        data = ANY.to_data(value)
     except InvalidValue:
         return False
+    loss = _loss(checked, _arrival(adapter, data))
+    # A validator may give another result each time, as with a salt. Pure JSON loses nothing.
+    return loss is None or (loss.what == _CHANGED and _difference(value, data) is None)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it holds nothing that is validated already, or that a check uses up."""
+    if _is_record(value) or isinstance(value, Iterator):
+        return False
+    return all(_is_plain(part) for _, part in _parts(value))
 
 
 # What may be left out
@@ -81,6 +98,8 @@ def _unset_fields(value: Any) -> dict[Any, Any]:
     found: dict[Any, Any] = {}
     defaults = _defaults_of(type(value)) if isinstance(value, BaseModel) else {}
     for key, part in _parts(value):
+        if _is_excluded(value, key):
+            continue
         is_unset = key in defaults and key not in value.model_fields_set
         if is_unset and _difference(part, defaults[key]) is None:
             found[key] = True
@@ -98,13 +117,14 @@ def _defaults_of(model: type[BaseModel]) -> dict[str, Any]:
             continue  # A literal may be what tells the models of a union apart.
         if (factory := field.default_factory) is None:
             defaults[name] = field.default
-        elif factory in (list, dict, set, tuple) or _is_model_class(factory):
-            defaults[name] = factory()  # type: ignore[call-arg]  # Another may give a new id.
+        elif factory in (list, dict, set, tuple):
+            defaults[name] = factory()  # Another may give a new id.
     return defaults
 
 
-def _is_model_class(thing: object) -> bool:
-    return isinstance(thing, type) and issubclass(thing, BaseModel)
+def _is_excluded(value: Any, key: Any) -> bool:
+    field = value.__pydantic_fields__.get(key) if isinstance(value, BaseModel) else None
+    return field is not None and bool(field.exclude)
 
 
 # What is lost
@@ -125,14 +145,16 @@ def _loss(sent: Any, arrived: Any) -> Loss | None:
 
 
 def _difference(sent: Any, arrived: Any) -> Loss | None:
-    if type(sent) is type(arrived) and _equal(sent, arrived):
+    if type(sent) is type(arrived) and _is_flat(sent) and _equal(sent, arrived):
         return None
-    is_record = isinstance(sent, BaseModel) or dataclasses.is_dataclass(sent)
+    is_record = _is_record(sent)
     if is_record and _class_of(sent) is not _class_of(arrived):
         return _arrives_as(sent, arrived)
     if not (is_record or isinstance(sent, Mapping | list | tuple)):
         return _difference_of_leaves(sent, arrived)
-    if not is_record and isinstance(sent, Mapping) != isinstance(arrived, Mapping):
+    if not (
+        is_record or isinstance(arrived, Mapping if isinstance(sent, Mapping) else list | tuple)
+    ):
         return _arrives_as(sent, arrived)
     theirs = dict(_parts(arrived))
     for key, part in _parts(sent):
@@ -140,9 +162,20 @@ def _difference(sent: Any, arrived: Any) -> Loss | None:
             if isinstance(sent, Mapping) and not isinstance(key, str):
                 return Loss(f"has keys of type {type(key).__name__}, which arrive as text{_HINT}")
             return Loss("is left out", (_label(sent, key),))
-        if (loss := _difference(part, theirs[key])) is not None:
+        if (loss := _difference(part, theirs.pop(key))) is not None:
+            loss = Loss(_CHANGED) if _is_excluded(sent, key) else loss
             return loss._replace(path=(_label(sent, key), *loss.path))
-    return None
+    return Loss(_CHANGED) if theirs else None
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether `==` sees all of it. A record's may go by an id alone, also inside a list."""
+    parts = value.values() if type(value) is dict else value if type(value) is list else (value,)
+    return set(map(type, parts)).issubset(_SCALARS)
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
 def _class_of(value: Any) -> Any:
@@ -179,7 +212,7 @@ def _dropped_keys(given: Any, checked: Any) -> Loss | None:
         return None
     kept = dict(_parts(checked))
     count = len(checked.model_fields_set) if isinstance(checked, BaseModel) else len(kept)
-    is_record = isinstance(checked, Mapping | BaseModel) or dataclasses.is_dataclass(checked)
+    is_record = isinstance(checked, Mapping) or _is_record(checked)
     if isinstance(given, Mapping) and is_record and not isinstance(checked, RootModel):
         is_short = len(given) > count or dataclasses.is_dataclass(checked)
         if is_short and (unknown := [key for key in given if key not in kept]):

@@ -37,7 +37,7 @@ class ValueAdapter:
         self.as_is = tuple(t for t in _ALREADY_JSON if is_simple and {t, Any} & set(members))
         """The types whose values need no conversion."""
         named = [member for member in members if member is not type(None)]
-        is_leaf = len(named) == 1 and (named[0] in _LEAVES or isinstance(named[0], enum.EnumType))
+        is_leaf = len(named) == 1 and (named[0] in _LEAVES or _is_plain_enum(named[0]))
         self.exact_types = (*self.as_is, *members) if is_leaf else self.as_is
         """The types whose values are sure to arrive as they are."""
         # In a list, because pydantic takes no config for a bare model or dataclass.
@@ -107,6 +107,12 @@ class ValueAdapter:
     def to_data(self, value: Any) -> Any:
         """What `dump` writes, as decoded JSON."""
         return read_back(self.dump(value))
+
+
+def _is_plain_enum(hint: Any) -> bool:
+    """Whether JSON keeps its values, as it does not keep a tuple or a Decimal."""
+    is_enum = isinstance(hint, enum.EnumType)
+    return is_enum and all(type(member.value) in _ALREADY_JSON for member in hint)
 
 
 def read_back(data: bytes) -> Any:

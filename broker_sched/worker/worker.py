@@ -255,6 +255,9 @@ class Worker:
 
     async def until_idle(self) -> None:
         while not await self.is_idle():
+            with contextlib.suppress(ConnectionLost):
+                if self._consumer is not None:
+                    await self._consumer.start_last_batches()
             await asyncio.sleep(_IDLE_POLL_SECONDS)
 
     # One connection

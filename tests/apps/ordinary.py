@@ -49,6 +49,26 @@ def pools(method: str):
     return [squares, child.exitcode]
 
 
+@app.task(name="exits.below")
+async def exits_below():
+    async def leave():
+        sys.exit(3)
+
+    await asyncio.gather(leave())
+
+
+earlier_jobs = []
+
+
+@app.task(name="reports.late")
+def reports_late():
+    """As a thread would that has outlived its job."""
+    for job in earlier_jobs:
+        job.progress(1, 2)
+    earlier_jobs.append(current_job())
+    return len(earlier_jobs)
+
+
 @app.task(name="forks")
 def forks():
     if not (child := os.fork()):

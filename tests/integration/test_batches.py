@@ -2,6 +2,7 @@
 
 import pytest
 
+from broker_sched import Batch
 from tests.support.lab import until
 
 
@@ -106,3 +107,11 @@ def test_a_childs_results_may_be_large_together(lab):
     jobs = lab.client.submit_many([{"task": "batch.bulky", "args": [180_000]}] * 200)
     end = lab.ended(jobs[0])
     assert (end["state"], end["attempt"]) == ("succeeded", 1)
+
+
+def test_leaving_running_starts_a_batch_that_is_still_gathering(lab):
+    app, calls = lab.app(), []
+    collect = app.task(name="collect", batch=Batch(100, wait=600))(lambda got: calls.append(got))
+    with app.running():
+        collect.submit(1)
+    assert calls == [[1]]

@@ -31,6 +31,16 @@ def test_pools_and_forks_work_and_leave_the_worker_alone(lab, worker, suffix, ti
     assert (worker.output.count("is ready"), "worker stopped" in worker.output) == (1, False)
 
 
+def test_a_child_keeps_its_jobs_apart_and_outlives_an_exit_in_a_subtask(lab):
+    lab.fleet("--concurrency", 1, app="ordinary:app")
+    statuses = [
+        lab.ended(lab.client.submit(task, timeout=120))
+        for task in ("reports.late", "exits.below", "reports.late")
+    ]
+    assert (statuses[1]["reason"], statuses[1]["error"]["type"]) == ("exception", "SystemExit")
+    assert (statuses[2]["result"], statuses[2]["progress"]) == (2, None)
+
+
 def test_a_soft_timeout_lets_a_def_clean_up(lab):
     lab.fleet(app="ordinary:app")
     assert lab.client.submit("tidy", args=[True]).result(30) == "cleaned up"

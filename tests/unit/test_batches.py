@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker_sched import App, Batch, ConfigError, InvalidJob, RetryLater, current_job
+from broker_sched import App, Batch, ConfigError, GiveUp, InvalidJob, RetryLater, Skip, current_job
 from broker_sched.model.batch import outcome_of_each
 from broker_sched.model.outcome import Outcome
 from broker_sched.tasks.batches import BatchExecution
@@ -90,6 +90,16 @@ def test_a_request_to_wait_is_for_all_jobs_and_blames_none(app):
         raise RetryLater(30)
 
     assert [(o.retry_after, o.is_shared) for o in call(app, busy, {}, {})] == [(30, False)] * 2
+
+
+@pytest.mark.parametrize("error", [GiveUp("bad"), Skip("done before")])
+def test_a_verdict_that_is_raised_holds_only_for_a_job_by_itself(app, error):
+    def judge(items):
+        raise error
+
+    together = call(app, judge, {}, {})
+    assert [(o.reason, o.spends_retry) for o in together] == [("exception", False)] * 2
+    assert call(App(), judge, {})[0].reason in ("not_retryable", "not_needed")
 
 
 def test_the_call_has_only_the_meta_that_all_jobs_share(app):

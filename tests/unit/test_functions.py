@@ -190,6 +190,51 @@ def test_a_decorator_may_take_or_replace_an_argument():
     assert run_job(app, app.task(Calendar().between).prepare(2, DAY)) == 28
 
 
+def normalising(function):
+    @functools.wraps(function)
+    def wrapper(day, *args):
+        return function(min(day, date.max), *args)
+
+    return wrapper
+
+
+def defaulting(function):
+    @functools.wraps(function)
+    def wrapper(when=None, *args):
+        return function(when.replace(day=2) or DAY, *args)
+
+    return wrapper
+
+
+def naming(function):
+    @functools.wraps(function)
+    def wrapper(when, *args):
+        return function(*args, day=when)
+
+    return wrapper
+
+
+@pytest.mark.parametrize("decorator", [normalising, defaulting, naming])
+def test_an_argument_that_a_decorator_only_adjusts_keeps_its_hint(decorator):
+    app = App()
+    assert run_job(app, app.task(decorator(optional)).prepare(DAY)) == 3
+
+
+def test_a_wrapper_is_read_whatever_the_margin_of_its_strings():
+    def with_query(function):
+        @functools.wraps(function)
+        def wrapper(*args):
+            query = """
+SELECT 1
+"""
+            return function(query, *args)
+
+        return wrapper
+
+    app = App()
+    assert run_job(app, app.task(with_query(first)).prepare(DAY)) == 3
+
+
 def test_a_limit_counts_by_the_argument_behind_a_supplied_one():
     @App().task(limits=[Limit("each", concurrency=1, per="customer")])
     @in_front

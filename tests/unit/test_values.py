@@ -142,6 +142,69 @@ def test_a_mutated_or_generated_default_arrives_too():
     assert [each.model_fields_set for each in arrived.changes["one"]] == [{"tags"}, {"name"}]
 
 
+class ById(BaseModel):
+    id: int = 0
+    is_urgent: bool = False
+    serial: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+
+class Preferences(BaseModel):
+    channels: list[str] = ["mail", "sms"]
+    rights: dict[str, bool] = {"read": True, "admin": True}
+    first: ById = ById()
+    others: list[ById] = [ById()]
+    made: ById = Field(default_factory=ById)
+    needs_arguments: Renaming = Field(default_factory=Renaming)
+
+
+def test_a_default_arrives_as_it_is_now_whatever_was_done_to_it():
+    sent = Preferences(needs_arguments=Renaming(reason="moved"))
+    sent.channels.remove("sms")
+    del sent.rights["admin"]
+    sent.first.is_urgent = sent.others[0].is_urgent = True
+    arrived, warned = send(Preferences, sent)
+    assert (arrived.model_dump(), warned) == (sent.model_dump(), [])
+
+
+class Node(BaseModel):
+    children: list["Node"] = []
+    parent: "Node | None" = Field(None, exclude=True)
+
+
+def test_a_model_may_refer_back_in_a_field_that_does_not_travel():
+    root = Node()
+    root.children.append(Node(parent=root))
+    arrived, (warning,) = send(Node, root)
+    assert (arrived, "at children.*.parent," in warning) == (Node(children=[Node()]), True)
+
+
+class Mail(BaseModel):
+    id: uuid.UUID | None = None
+    to: Annotated[list[str], BeforeValidator(lambda text: text.split(","))] = []
+    bcc: Annotated[list[str], AfterValidator(lambda given: [*given, "audit"])] = []
+
+
+@pytest.mark.parametrize("given", [{"to": "a,b"}, {"bcc": ["a"], "id": uuid.UUID(int=1)}])
+def test_a_plain_dict_is_validated_once(given):
+    assert send(Mail, given) == (Mail(**given), [])
+
+
+def test_a_validator_that_adds_an_item_again_is_warned_of():
+    assert "at bcc, arrives changed" in send(Mail, Mail(bcc=["a"]))[1][0]
+
+
+def test_an_enum_whose_value_json_changes_is_warned_of():
+    size = enum.Enum("Size", {"SMALL": (64, 64)})
+
+    def take(value: size): ...
+
+    with pytest.warns(LossyValueWarning, match="the job will fail"):
+        App().task(name="take")(take).prepare(size.SMALL)
+
+
 def test_a_union_keeps_its_member_at_the_cost_of_an_unset_field():
     assert send(Cat | Dog, Dog()) == (Dog(), [])
     arrived, (said,) = send(Plain | Detailed, Detailed(name="a"))

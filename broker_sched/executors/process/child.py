@@ -8,7 +8,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import asdict
@@ -23,7 +24,6 @@ from broker_sched.executors.process.frames import (
     encode,
 )
 from broker_sched.hooks.loading import Plugins
-from broker_sched.model.job_log import Line
 from broker_sched.model.outcome import Outcome, describe, failure
 from broker_sched.model.retry import SoftTimeout
 from broker_sched.model.states import Reason
@@ -34,6 +34,8 @@ from broker_sched.tasks.batches import BatchExecution
 from broker_sched.tasks.context import CurrentJob, Stretch
 from broker_sched.tasks.execution import Execution, await_function, run_async, run_plain
 from broker_sched.tasks.registry import Registry
+
+T = TypeVar("T")
 
 
 class _Child:
@@ -93,15 +95,25 @@ class _Child:
         execution._wrappers = self._wrappers
         if task.soft_timeout is not None:
             execution._wrappers = [*self._wrappers, _soft_timeout]
-        execution._run_coroutine = lambda coroutine: self._loop.run(
-            coroutine, context=contextvars.copy_context()
+        execution._run_coroutine = lambda coroutine: self._await(
+            coroutine, contextvars.copy_context()
         )
         context = contextvars.Context()
         if task.is_async:
-            return self._loop.run(run_async(execution, await_function, None), context=context)
+            return self._await(run_async(execution, await_function, None), context)
         return context.run(run_plain, execution)
 
+    def _await(self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context) -> T:
+        loop = self._loop.get_loop()
+        task = loop.create_task(coroutine, context=context)
+        while not task.done():
+            # asyncio lets these out of any task, before the one that awaits it hears of them.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_until_complete(task)
+        return task.result()
+
     def _current(self, given: ChildJob) -> CurrentJob:
+        first_id = self._current_id  # That of a batch's first job.
         return CurrentJob(
             id=given.id,
             task=given.job.task,
@@ -111,17 +123,17 @@ class _Child:
             meta=given.job.meta or {},
             tick=given.tick,
             shard=given.shard,
-            _report=lambda progress: self.send(ChildReply(progress=progress)),
+            _report=lambda progress: self._send_for(first_id, ChildReply(progress=progress)),
             _is_cancelled=lambda: False,  # A cancel kills this process.
-            _count_wait=lambda change: self.send(ChildReply(waits=change)),
+            _count_wait=lambda change: self._send_for(first_id, ChildReply(waits=change)),
             _stretch=given.stretch and _ChildStretch(child=self, **asdict(given.stretch)),
-            _log=lambda line: self._send_line(given.id, line),
+            _log=lambda line: self._send_for(given.id, ChildReply(logged=line)),
         )
 
-    def _send_line(self, job_id: str, line: Line) -> None:
+    def _send_for(self, job_id: str | None, reply: ChildReply) -> None:
         with self._sending:
             if job_id == self._current_id:  # A thread may outlive its job.
-                self.send(ChildReply(logged=line))
+                self.send(reply)
 
     def has_unread_frame(self) -> bool:
         poll = select.poll()

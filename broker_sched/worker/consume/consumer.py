@@ -107,6 +107,11 @@ class Consumer:
         """Whether any job waits in a queue, or is here and not yet acknowledged."""
         return await self._subscriptions.has_ready() or bool(self.unsettled())
 
+    async def start_last_batches(self) -> None:
+        """If the queues are empty, lets no batch wait for more jobs."""
+        if self._slots.gathering() and not await self._subscriptions.has_ready():
+            self._slots.hurry_batches()
+
     def unsettled(self) -> list[Delivery]:
         return self._subscriptions.unsettled()
 

@@ -91,6 +91,13 @@ class Slots:
         for work in starting:
             work.runner.start(work)
 
+    def hurry_batches(self) -> None:
+        """Lets the batches that are gathering start as they are."""
+        with self._lock:
+            for group in self._gathering.groups.values():
+                group.ripe_at = 0
+        self.fill()
+
     def finish(self, work: Work, outcome: Outcome) -> Work | None:
         """Frees a slot. Returns the next work, if the caller's own runner is to run it."""
         with self._lock:
