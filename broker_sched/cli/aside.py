@@ -6,6 +6,9 @@ import click
 
 from broker_sched.cli import bulk, options
 
+_DISCARDED = "Discarded: {:,}."
+_IDS_A_REQUEST = 1000
+
 _chosen = options.combine(
     click.argument("ids", nargs=-1),
     click.option("--all", "everything", is_flag=True, help="All of them."),
@@ -52,9 +55,27 @@ def discard(ids: tuple[str, ...], everything: bool, as_json: bool, yes: bool) ->
     """Give entries up: a message is deleted, and a job or run is cancelled."""
     params = _params(ids, everything=everything)
     if everything and not yes:
-        bulk.confirm("discard all that is set aside")
-    if missed := _change("aside.discard", params, "Discarded: {:,}.", as_json=as_json):
+        _discard_what_is_there(as_json=as_json)
+    elif missed := _change("aside.discard", params, _DISCARDED, as_json=as_json):
         raise click.ClickException(f"{missed} of the ids are not in `aside list`")
+
+
+def _discard_what_is_there(*, as_json: bool) -> None:
+    """Asks first, and leaves alone what is set aside while the question is open."""
+    from broker_sched.cli import output
+
+    client = options.connect()
+    pages = [client.request("aside.list", {"limit": _IDS_A_REQUEST})]
+    while cursor := pages[-1]["cursor"]:
+        pages.append(client.request("aside.list", {"limit": _IDS_A_REQUEST, "cursor": cursor}))
+    chunks = [[entry["id"] for entry in page["entries"]] for page in pages if page["entries"]]
+    if chunks:
+        bulk.confirm(f"discard all that is set aside now ({sum(map(len, chunks)):,})")
+    count = sum(
+        client.request("aside.discard", {"ids": ids}, timeout=options.BULK_TIMEOUT)["count"]
+        for ids in chunks
+    )
+    output.print_answer({"count": count}, as_json=as_json, text=_DISCARDED.format(count))
 
 
 def _params(ids: tuple[str, ...], *, everything: bool) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import click
 
 from broker_sched.cli import options
+from broker_sched.model.caveats import caveats
 
 _REPLAYS = ("jobs.retry_many", "dead.replay")
 
@@ -23,7 +25,7 @@ class Change(NamedTuple):
     params: Mapping[str, Any] = {}
     hint_if_none: str = ""
     can_select: bool = True
-    """Whether the operation takes a `selection`."""
+    """Whether the operation takes a `selection`, and can tell its `outcomes`."""
 
 
 arguments: Callable[[Any], Any] = options.combine(
@@ -57,6 +59,9 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
     params |= {"all": everything, **change.params}
     # Counting first also shows, without a long wait, whether a server is there.
     asks = not (yes or ids)
+    if asks and not change.can_select:  # That at least leaves out what is submitted meanwhile.
+        now = datetime.now(UTC)
+        params["until"] = min(params.get("until", now), now)
     question = {"dry_run": True} | ({"select": True} if asks and change.can_select else {})
     answer = client.request(change.op, params | question)
     count = matching = answer["count"]
@@ -65,13 +70,17 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
     if "selection" in answer:  # More jobs may have come to match while the question was open.
         params["selection"] = answer["selection"]
     if count:
-        count = client.request(change.op, params, timeout=options.BULK_TIMEOUT)["count"]
+        params |= {"outcomes": True} if change.can_select else {}
+        answer = client.request(change.op, params, timeout=options.BULK_TIMEOUT)
+        count = answer["count"]
     if as_json:
         output.print_json({"count": count})
     else:
         click.echo(f"{change.past_tense} {counted(count)}.")
         if change.hint_if_none and not count:
             click.echo(change.hint_if_none, err=True)
+    for sentence in caveats(answer.get("outcomes", {})):
+        click.echo(sentence, err=True)
     if change.op in _REPLAYS and count < matching:
         if matching == len(ids) == 1:  # Asked for one job, a server says why it refuses.
             client.request("jobs.retry", {"id": min(ids)})

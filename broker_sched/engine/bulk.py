@@ -111,8 +111,9 @@ def cancel_chunk(
 ) -> ChunkResult:
     found = search(work.connection, wanted, state, before, CHUNK_SIZE, IS_UNFINISHED)
     ids = jobs.newest_that_fit(work.connection, found.seqs)
-    if wanted.ids is None:  # The filter would match their unsure duplicates too.
-        keys.drop_spares(work.connection, ids)
+    # A filter or a duplicate's id means their unsure duplicates too.
+    meant = ids if wanted.ids is None else keys.holders_of(work.connection, wanted.ids) & set(ids)
+    keys.drop_spares(work.connection, meant)
     return ChunkResult(
         cancel.cancel_jobs(work, jobs.get(work.connection, ids)), _after(found, len(ids))
     )

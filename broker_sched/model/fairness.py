@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from broker_sched.model.job import is_name
+from broker_sched.model.masking import mask
 
 _SECONDS_AHEAD = 0.2
 _MEMORY_SECONDS = 0.5
@@ -48,9 +49,12 @@ class Pace(NamedTuple):
 
 
 def fair_key_of(value: Any, *, is_secret: bool) -> str:
-    """The fair key for the JSON data that a job has at its task's `fair_by`."""
+    """The fair key for the JSON data that a job has at its task's `fair_by`.
+
+    Lists and pages show a key as it is, so one that would tell a secret is a hash.
+    """
     is_text = isinstance(value, str) and value
     text: str = value if is_text else msgspec.json.encode(value, order="sorted").decode()
-    if is_secret or not is_name(text) or "\0" in text:
+    if is_secret or not is_name(text) or "\0" in text or mask(value) != value:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
     return text

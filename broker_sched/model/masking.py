@@ -7,6 +7,8 @@ from typing import Any
 from broker_sched.model.outcome import Error
 
 MASK = "***"
+_PROBE = "731504826193"
+"""It passes for any secret: a number, a password or a random token."""
 
 _NAMES = (
     r"passw(?:or)?d|passphrase|secret|token(?!s|iz)|authorization|cookie|credential|signature"
@@ -109,6 +111,18 @@ def mask(value: Any) -> Any:
     if isinstance(value, str):
         return MASK if _is_credentials(value) else mask_text(value)
     return value
+
+
+def has_hidden_secret(value: Any) -> bool:
+    """Whether JSON data has `***` where a secret would be masked, and not as ordinary text."""
+    if isinstance(value, dict):
+        return any(map(has_hidden_secret, value.values()))
+    if isinstance(value, list):
+        return any(map(has_hidden_secret, value))
+    if not isinstance(value, str):
+        return False
+    probed = (value.replace(MASK, scheme + _PROBE) for scheme in ("", "basic "))
+    return value == MASK or any(mask_text(t).count(_PROBE) < t.count(_PROBE) for t in probed)
 
 
 def _is_credentials(value: str) -> bool:

@@ -156,6 +156,8 @@ class ChangeDead(ChangeMany):
     """Whether a dry run answers with its `selection`, unless it counts over a million jobs."""
     selection: str | None = None
     """From a dry run. Only the jobs that it counted are changed, if they still match."""
+    outcomes: bool = False
+    """Whether the answer has `outcomes`, even with no selection."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,7 +198,7 @@ class Changed(msgspec.Struct, omit_defaults=True):
     ids: list[str] | None = None
     """With `select`: the newest 50 of them."""
     outcomes: dict[str, int] | None = None
-    """With a `selection`: the count by what became of the jobs.
+    """With `outcomes` or a `selection`: the count by what became of the jobs.
 
     That is a cancel's outcome, `purged`, `retried`, or `expired` for a retry past `expires_at`.
     """

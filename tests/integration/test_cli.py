@@ -57,6 +57,22 @@ def test_dead_letters_by_id_and_by_filter(lab, cli):
     assert cli("dead", "list").stdout == "No dead letters.\n"
 
 
+def test_a_bulk_cancel_says_that_a_job_is_running(lab, cli):
+    lab.fleet()
+    job = lab.client.submit("exclusive", args=["held"])
+    until(lambda: job.status().state == "running")
+    assert "Running, and told to stop: 1." in cli("jobs", "cancel", "--all", "--yes").stderr
+    lab.open_gate("open")
+
+
+def test_bulk_commands_take_the_ids_of_duplicates(lab, cli):
+    lab.server()
+    ids = [cli("submit", "noop", "--key", key, "--debounce", "1h").stdout.strip() for key in "ppqq"]
+    assert cli("jobs", "cancel", ids[1], ids[3]).stdout == "Cancelled 2 jobs.\n"
+    listed = lab.client.request("jobs.list", {"ids": [ids[1]]})["jobs"]
+    assert [(job["id"], job["state"]) for job in listed] == [(ids[0], "cancelled")]
+
+
 def test_setup_lets_others_publish_first(lab):
     assert "default, other" in lab.cli("setup", "sample:app", "--queue", "other").stdout
     lab.publish({"task": "noop"}, "other")

@@ -40,6 +40,18 @@ def test_a_form_whose_outcome_is_unknown_does_not_act_again(lab, site):
     assert "sent before" in notice(web.post("/submit", data=form))
 
 
+def test_a_job_that_is_run_again_leaves_its_fair_key_and_no_secret_behind(lab, site):
+    web = site()
+    first = lab.client.submit("noop", kwargs={"token": "abc"}, fair_key="acme")
+    until(lambda: lab.client.request("jobs.list")["jobs"])
+    form = {"like": first.id, "task": "noop", "queue": "default", "priority": "4"}
+    refused = web.post("/submit", data=form | {"ticket": "a", "kwargs": '{"token": "***"}'})
+    assert "stands for a hidden secret" in refused.text
+    page = web.post("/submit", data=form | {"ticket": "b", "kwargs": '{"text": "***Hi***"}'})
+    job = lab.client.request("jobs.get", {"id": page.url.params["id"]})["job"]
+    assert (job["kwargs"], "fair_key" in job) == ({"text": "***Hi***"}, False)
+
+
 def test_a_replay_counts_each_step_of_the_runs_that_it_resumes(lab, site):
     web = site()
     worker = lab.worker()

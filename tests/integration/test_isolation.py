@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
+from broker_sched.cli import bulk
 from broker_sched.web.connections import MOST_CONNECTIONS
 from tests.support.lab import until
 from tests.support.proxy import Proxy
@@ -58,7 +59,7 @@ def test_a_full_queue_holds_up_only_its_own_jobs(on_both, cli):
     assert lab.depth(mail) == 0
 
 
-def test_a_message_that_is_set_aside_is_listed_and_tried_again_or_discarded(lab, cli):
+def test_a_message_that_is_set_aside_is_listed_and_tried_again_or_discarded(lab, cli, monkeypatch):
     lab.server()
     execute(lab, PICKY)
     job = lab.client.submit("identity", args=[1], id="bad", delay=0)
@@ -75,7 +76,17 @@ def test_a_message_that_is_set_aside_is_listed_and_tried_again_or_discarded(lab,
     assert "add --yes" in cli("aside", "discard", "--all").output
     lab.worker()
     assert job.result(30) == 1
-    assert cli("aside", "discard", junk["id"]).stdout == "Discarded: 1.\n"
+
+    def agree_late(action):
+        assert action.endswith("(1)")
+        lab.publish(b"later junk", exchange=lab.names.events)
+        until(lambda: len(entries(lab)) == 2)
+
+    monkeypatch.setattr(bulk, "confirm", agree_late)
+    assert cli("aside", "discard", "--all").stdout == "Discarded: 1.\n"
+    (later,) = entries(lab)
+    assert later["id"] != junk["id"]
+    assert cli("aside", "discard", later["id"]).stdout == "Discarded: 1.\n"
     assert (entries(lab), lab.client.request("server.get")["set_aside"]) == ([], 0)
 
 

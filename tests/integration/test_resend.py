@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from broker_sched.cli import bulk
 from tests.support.lab import until
 
 
@@ -28,6 +29,14 @@ def test_what_a_purge_took_is_found_and_sent_again(on_both, cli):
     assert (plain.result(30), run.result(30)) == (3, {"a": 4})
     assert (limited.result(30), retried.result(30)) == ("limited", 2)
     assert lab.client.submit("exclusive", args=["next"]).result(30) == "next"
+
+
+def test_a_forced_resend_leaves_what_was_submitted_while_it_asked(lab, cli, monkeypatch):
+    lab.server()
+    lab.client.submit("noop")
+    lab.channel.queue_purge(lab.names.queue("default"))
+    monkeypatch.setattr(bulk, "confirm", lambda _: lab.client.submit("noop"))
+    assert cli("jobs", "resend", "--all", "--force").stdout == "Resent 1 job.\n"
 
 
 def test_two_resends_at_once_send_a_job_once(lab):

@@ -108,7 +108,8 @@ def _parameters(function):
 
 def _new_ones_last(names):
     """These go by name, so one that joins a group in the middle still shows as a line's growth."""
-    of_filter = ("meta", "worker", "step", "fair_key", "fair-key", "select", "selection")
+    of_filter = ("meta", "worker", "step", "fair_key", "fair-key")
+    of_filter += ("select", "selection", "outcomes")
     of_job = ("unique", "debounce", "debounce_max", "fair_key")
     is_filter, is_job = {"since", "--since"} & set(names), "debounce" in names
     added = of_filter if is_filter else of_job if is_job else ()

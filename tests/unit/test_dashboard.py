@@ -145,6 +145,11 @@ def test_a_filter_takes_a_date_and_the_time_that_pages_show(text):
     assert forms.job_filter({"since": text}) == {"since": datetime(2026, 12, 26, tzinfo=UTC)}
 
 
+def test_a_filter_trims_only_what_is_typed_and_that_wins_over_a_chip():
+    entered = forms.entered_filter(QueryParams("task=+a+&none=task&fair_key=bob+"))
+    assert entered == {"task": "a", "fair_key": "bob "}
+
+
 def test_a_notice_counts_by_outcome():
     assert bulk.report("Replayed", {"retried": 12, "expired": 3}, 0) == (
         "Replayed 12 jobs. Past their expiry, and so not run: 3."

@@ -49,10 +49,9 @@ def test_jobs_without_the_entry_share_a_key_and_an_option_overrides_the_path():
 
 def test_a_value_that_is_secret_or_cannot_be_stored_is_hashed():
     keys = {task(fair_by="api_key").prepare(Order()).fair_key}
-    keys |= {
-        task(fair_by="order.tenant").prepare(Order(tenant=t)).fair_key for t in ("\0", "x" * 300)
-    }
-    assert [len(key) for key in keys] == [32] * 3
+    tenants = "\0", "x" * 300, "https://bot:hunter2@example.org/hook"
+    keys |= {task(fair_by="order.tenant").prepare(Order(tenant=t)).fair_key for t in tenants}
+    assert [len(key) for key in keys] == [32] * 4
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from broker_sched.model.masking import mask, mask_text
+from broker_sched.model.masking import has_hidden_secret, mask, mask_text
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,7 @@ from broker_sched.model.masking import mask, mask_text
 )
 def test_a_secret_is_hidden_and_its_surroundings_stay(text, shown):
     assert mask_text(text) == mask_text(shown) == shown
+    assert has_hidden_secret({"note": [shown]})
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,7 @@ def test_a_secret_is_hidden_and_its_surroundings_stay(text, shown):
 )
 def test_an_ordinary_text_stays(text):
     assert mask_text(text) == text
+    assert not has_hidden_secret(f"***Note*** {text}")
 
 
 @pytest.mark.parametrize(

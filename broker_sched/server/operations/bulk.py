@@ -44,6 +44,8 @@ async def change_all(
 ) -> Changed:
     # A dead letter and its event travel apart, and the later one would bring a purged row back.
     await context.catch_up_or_refuse()
+    if params.ids:
+        params = await context.database.read(search.with_holders, params)
     if params.dry_run:
         return await _count(context, change, params, states)
     selection = params.selection if isinstance(params, ChangeDead) else None
@@ -62,7 +64,8 @@ async def change_all(
     finally:  # What a failure has left half done was done all the same.
         if logs and (is_complete or outcomes):
             await _audit(context, change, params, outcomes.total(), named)
-    return Changed(outcomes.total(), outcomes=None if selection is None else dict(outcomes))
+    tells_outcomes = isinstance(params, ChangeDead) and (params.outcomes or selection is not None)
+    return Changed(outcomes.total(), outcomes=dict(outcomes) if tells_outcomes else None)
 
 
 async def _in_chunks(

@@ -17,7 +17,7 @@ from broker_sched.protocol.fleet import HEARTBEAT_SECONDS
 from broker_sched.protocol.requests import Changed, ResendJobs
 from broker_sched.server.operations import bulk
 from broker_sched.server.operations.context import Context
-from broker_sched.store.queries import lost_jobs, workers
+from broker_sched.store.queries import lost_jobs, search, workers
 from broker_sched.store.sql import chunks
 
 # A worker starts or hands back what it has fetched within about a second, unless it is for a batch.
@@ -26,6 +26,7 @@ _WATCH_SECONDS = 2
 
 async def resend_lost(context: Context, params: ResendJobs) -> Changed:
     await context.catch_up_or_refuse()
+    params = await context.database.read(search.with_holders, params)
     now = time.time()
     expected = await context.database.read_slowly(
         lambda connection: lost_jobs.expected_in_queues(connection, params, now)

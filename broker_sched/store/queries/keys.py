@@ -130,6 +130,11 @@ def aliases_of(connection: Connection, ids: Collection[str]) -> list[Row]:
     return run_in_chunks(connection, _aliases, ids)
 
 
+def holders_of(connection: Connection, ids: Collection[str]) -> set[str]:
+    """The ids of the jobs to which the duplicates among these ids lead."""
+    return {row.job_id for row in aliases_of(connection, ids)}
+
+
 def add_aliases(connection: Connection, rows: Sequence[tuple[str, str, float | None]]) -> None:
     """Each has a duplicate's id, its holder's id, and when it was heard of if it is unsure."""
     _add_aliases.run(connection, rows)

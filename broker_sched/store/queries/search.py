@@ -5,9 +5,10 @@ it best, and stops after a fixed number of rows.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from broker_sched.model.selection import MOST_SELECTED, Selection
 from broker_sched.model.states import UNFINISHED_STATES, State
@@ -40,6 +41,7 @@ _FIELDS = (
 )
 _IN_ORDER = ("schedule", "state", "task", "queue")
 """The columns whose index lists the jobs of one value by `seq`."""
+_F = TypeVar("_F", bound=Filter)
 
 
 class Found(NamedTuple):
@@ -51,8 +53,15 @@ class Found(NamedTuple):
 
 def page(connection: Connection, wanted: ListDead, state: State | None) -> Page:
     before = None if wanted.cursor is None else int(wanted.cursor)
+    wanted = with_holders(connection, wanted)
     seqs, before = search(connection, wanted, state, before, wanted.limit)
     return Page(job_status.summaries(connection, seqs), None if before is None else str(before))
+
+
+def with_holders(connection: Connection, wanted: _F) -> _F:
+    """The filter, so that the id of a duplicate finds the job that it leads to."""
+    holders = keys.holders_of(connection, wanted.ids or ())
+    return replace(wanted, ids=[*(wanted.ids or ()), *holders]) if holders else wanted
 
 
 def count(connection: Connection, wanted: Filter, state: State | None, guard: Condition) -> int:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
+from broker_sched.model.caveats import CAVEATS, caveats
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.selection import size_of
 from broker_sched.server.operations import dashboard
@@ -21,12 +22,6 @@ _VERBS = {
     "jobs.retry_many": ("Retry", "Retried"),
     "dead.replay": ("Replay", "Replayed"),
     "dead.purge": ("Purge", "Purged"),
-}
-# The outcomes that are not simply what the verb says.
-_OTHER_OUTCOMES = {
-    "pending": "In the broker, for workers to drop: {:,}.",
-    "already_started": "Running, and told to stop: {:,}. A task on a thread may still finish.",
-    "expired": "Past their expiry, and so not run: {:,}.",
 }
 _LEFT_ALONE = "Left alone, since they no longer match or cannot be changed: {:,}."
 
@@ -63,11 +58,10 @@ async def change(request: Request, op: str) -> Response:
 
 
 def report(past_tense: str, outcomes: dict[str, int], left_alone: int) -> str:
-    others = {name: count for name, count in outcomes.items() if name in _OTHER_OUTCOMES}
-    plain = sum(outcomes.values()) - sum(others.values())
+    others = caveats(outcomes)
+    plain = sum(count for name, count in outcomes.items() if name not in CAVEATS)
     sentences = [f"{past_tense} {counted(plain, 'job')}."] if plain or not others else []
-    sentences += [_OTHER_OUTCOMES[name].format(count) for name, count in sorted(others.items())]
-    return " ".join(sentences + [_LEFT_ALONE.format(left_alone)] * bool(left_alone))
+    return " ".join(sentences + others + [_LEFT_ALONE.format(left_alone)] * bool(left_alone))
 
 
 def _params(op: str, form: QueryParams) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from broker_sched.model.times import read_time_or_age
 from broker_sched.protocol.requests import MOST_IDS, Filter
 
 _FIELDS = ("state", *Filter.__struct_fields__)
+_ONLY_FROM_LINKS = ("fair_key", "run_id", "step", "error_type")
+"""Nobody types these, so a space at an end is part of the value."""
 
 
 async def read_form(request: Request) -> QueryParams:
@@ -42,7 +44,9 @@ def entered_filter(form: QueryParams) -> dict[str, Any]:
     Its `none` lists the fields that a job must lack.
     """
     given: dict[str, Any] = {name: form.get(name, "").strip() for name in _FIELDS}
-    given["none"] = [name for name in form.getlist("none") if name in ("task", "error_type")]
+    given |= {name: form.get(name, "") for name in _ONLY_FROM_LINKS}
+    lacked = [name for name in ("task", "error_type") if name in form.getlist("none")]
+    given["none"] = [name for name in lacked if not given[name]]
     given["ids"] = [each for each in form.getlist("ids") if each]
     return {name: value for name, value in given.items() if value}
 

@@ -10,7 +10,7 @@ from broker_sched.model import codec
 from broker_sched.model.broadcast import INBOX
 from broker_sched.model.errors import RequestFailed
 from broker_sched.model.job import new_id
-from broker_sched.model.masking import MASK
+from broker_sched.model.masking import MASK, has_hidden_secret
 from broker_sched.model.status import JobStatus
 from broker_sched.model.times import read_duration
 from broker_sched.web.bridge import call, refuse_if_read_only
@@ -20,8 +20,8 @@ from broker_sched.web.dashboard.once import Done, once
 from broker_sched.web.dashboard.rendering import for_people, page
 
 _JSON_FIELDS = ("args", "kwargs", "meta")
-_KEPT_FIELDS = ("description", "timeout", "max_retries", "fair_key")
-"""What a job that is run again takes over unseen. Its id, key and times do not carry over."""
+_KEPT_FIELDS = ("description", "timeout", "max_retries")
+"""What a job that is run again takes over unseen. Not its fair key, which an edit may outdate."""
 
 router = APIRouter()
 
@@ -44,7 +44,7 @@ async def submit(request: Request) -> Response:
         if form.get("like"):
             original = (await call(request, "jobs.get", {"id": form["like"]})).job or {}
             job |= {name: original[name] for name in _KEPT_FIELDS if name in original}
-            if any(MASK in form.get(name, "") for name in _JSON_FIELDS):
+            if has_hidden_secret([job.get(name) for name in _JSON_FIELDS]):
                 raise RequestFailed(
                     f"{MASK} stands for a hidden secret: type it again, or remove it"
                 )
