@@ -282,8 +282,10 @@ class App(TaskOwner, BaseApp):
 
 def _sort_includes(include: Any) -> tuple[list[str], list[Blueprint]]:
     """The names of the modules in `include`, and its blueprints."""
+    if isinstance(include, list) and all(isinstance(each, str) for each in include):
+        return include, []  # The list itself, since its owner may yet add to it.
     modules, blueprints = [], []
-    for each in [include] if isinstance(include, str | Blueprint | ModuleType) else include:
+    for each in [include] if isinstance(include, str | Blueprint | ModuleType) else include or ():
         if isinstance(each, Blueprint):
             blueprints.append(each)
         elif isinstance(each, str):

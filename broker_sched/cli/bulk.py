@@ -9,6 +9,7 @@ import click
 
 from broker_sched.cli import options
 from broker_sched.model.caveats import caveats
+from broker_sched.model.errors import RequestFailed
 
 _REPLAYS = ("jobs.retry_many", "dead.replay")
 
@@ -62,16 +63,21 @@ def apply(change: Change, *, everything: bool, yes: bool, as_json: bool, **filte
     if asks and not change.can_select:  # That at least leaves out what is submitted meanwhile.
         now = datetime.now(UTC)
         params["until"] = min(params.get("until", now), now)
-    question = {"dry_run": True} | ({"select": True} if asks and change.can_select else {})
-    answer = client.request(change.op, params | question)
+    extras = {"outcomes": True} if change.can_select else {}
+    question = {"dry_run": True} | ({"select": asks, **extras} if extras else {})
+    try:
+        answer = client.request(change.op, params | question)
+    except RequestFailed as error:
+        if "unknown field 'select'" not in str(error):
+            raise
+        answer, extras = client.request(change.op, params | {"dry_run": True}), {}  # It is of 0.1.
     count = matching = answer["count"]
     if count and asks:
         confirm(f"{change.verb} {counted(count)}")
     if "selection" in answer:  # More jobs may have come to match while the question was open.
         params["selection"] = answer["selection"]
     if count:
-        params |= {"outcomes": True} if change.can_select else {}
-        answer = client.request(change.op, params, timeout=options.BULK_TIMEOUT)
+        answer = client.request(change.op, params | extras, timeout=options.BULK_TIMEOUT)
         count = answer["count"]
     if as_json:
         output.print_json({"count": count})

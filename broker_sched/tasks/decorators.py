@@ -32,77 +32,101 @@ def signature_of_wrapper(wrapper: Any, own: Signature, inner: Signature) -> Sign
         ]
         return inner.replace(parameters=parameters)
 
-    calls = _calls_in(wrapper)
+    nodes = _nodes_of(wrapper)
     parameters = list(inner.parameters.values())
-    if (passed := _passed_beside_star(wrapper, own, calls)) is not None:
-        parameters = _with_leading_of(own, passed, parameters)
+    hints = {parameter.name: parameter.annotation for parameter in parameters}
+    if (passed := _passed_beside_star(wrapper, own, nodes)) is not None:
+        hints = _hints_by_origin(passed, parameters, nodes) | hints
+        parameters = _with_leading_of(own, passed, parameters, hints)
     taken = {parameter.name for parameter in parameters}
-    parameters += [option for option in _options(own, calls) if option.name not in taken]
+    parameters += [
+        option.replace(annotation=hints.get(option.name, option.annotation))
+        for option in _options(own, nodes)
+        if option.name not in taken
+    ]
     try:
         return inner.replace(parameters=sorted(parameters, key=lambda each: each.kind))
     except ValueError:  # The two do not make one valid signature.
         return inner
 
 
-def _calls_in(wrapper: Any) -> list[ast.Call]:
+def _nodes_of(wrapper: Any) -> list[ast.AST]:
     try:
         source = inspect.getsource(wrapper.__code__)
         # A block, since dedenting fails on a long string whose lines begin further left.
-        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
+        return list(ast.walk(ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)))
     except (OSError, SyntaxError):
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
-def _passed_beside_star(wrapper: Any, own: Signature, calls: list[ast.Call]) -> _Passed | None:
+def _passed_beside_star(wrapper: Any, own: Signature, nodes: list[ast.AST]) -> _Passed | None:
+    """None if the wrapper's `*args` do not reach its function as they came."""
     try:
         variables = inspect.getclosurevars(wrapper).nonlocals
     except ValueError:
         return None
     names = {name for name, value in variables.items() if value is wrapper.__wrapped__}
-    star = [name for name, each in own.parameters.items() if each.kind is Parameter.VAR_POSITIONAL]
+    star = {name for name, each in own.parameters.items() if each.kind is Parameter.VAR_POSITIONAL}
+    star -= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     found = [
         _Passed(call.args[:place], {each.arg: each.value for each in call.keywords})
-        for call in calls
-        if getattr(call.func, "id", None) in names
+        for call in nodes
+        if isinstance(call, ast.Call) and getattr(call.func, "id", None) in names
         for place, argument in enumerate(call.args)
         if isinstance(argument, ast.Starred) and getattr(argument.value, "id", None) in star
     ]
     return min(found, key=lambda passed: len(passed.leading), default=None)
 
 
-def _with_leading_of(own: Signature, passed: _Passed, inner: list[Parameter]) -> list[Parameter]:
+def _hints_by_origin(
+    passed: _Passed, inner: list[Parameter], nodes: list[ast.AST]
+) -> dict[str, Any]:
+    """For each variable that is at most adjusted on its way, the hint of where it arrives."""
+    by_name = {each.name: each.annotation for each in inner}
+    by_kind = {each.kind: each.annotation for each in inner}
+    in_order = [each.annotation for each in inner if each.kind < Parameter.VAR_POSITIONAL]
+    in_order += [by_kind.get(Parameter.VAR_POSITIONAL, Parameter.empty)] * len(passed.leading)
+    other_keyword = by_kind.get(Parameter.VAR_KEYWORD, Parameter.empty)
+    given = list(zip(passed.leading, in_order, strict=False))
+    given += [(node, by_name.get(k, other_keyword)) for k, node in passed.keywords.items() if k]
+    hints = {name: hint for node, hint in reversed(given) if (name := _origin(node))}
+    for node in reversed(nodes):
+        match node:
+            case ast.Assign([ast.Name(name)], value) if name in hints and (its := _origin(value)):
+                hints.setdefault(its, hints[name])
+    return hints
+
+
+def _origin(node: ast.expr) -> str | None:
+    """The variable in `day or today`, `day + week` or `day.replace()`, but none in `load(id)`."""
+    match node:
+        case ast.BoolOp(values=[part, *_]) | ast.BinOp(left=part) | ast.IfExp(body=part):
+            return _origin(part)
+        case ast.Call(ast.Attribute(part)):
+            return _origin(part)
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _with_leading_of(
+    own: Signature, passed: _Passed, inner: list[Parameter], hints: dict[str, Any]
+) -> list[Parameter]:
     """Puts the wrapper's positional parameters in place of those that it fills itself."""
-    filled = [p for p in inner[: len(passed.leading)] if p.kind < Parameter.VAR_POSITIONAL]
-    rest = inner[len(filled) :]
-    given = list(zip(passed.leading, filled, strict=False))
-    passed_to = {node.id: each for node, each in given if isinstance(node, ast.Name)}
-    given += [(passed.keywords[each.name], each) for each in rest if each.name in passed.keywords]
-    # One of the same name keeps its hint, and so does one that is only adjusted on its way.
-    hints = {_origin(node): each.annotation for node, each in reversed(given)}
-    hints |= {each.name: each.annotation for each in inner}
+    filled = [each for each in inner[: len(passed.leading)] if each.kind < Parameter.VAR_POSITIONAL]
+    passed_to = {getattr(n, "id", None): p for n, p in zip(passed.leading, filled, strict=False)}
     leading = [
         passed_to.get(name) or parameter.replace(annotation=hints.get(name, Parameter.empty))
         for name, parameter in own.parameters.items()
         if parameter.kind < Parameter.VAR_POSITIONAL
     ]
     names = {parameter.name for parameter in leading}
-    return leading + [each for each in rest if each.name not in names]
+    return leading + [each for each in inner[len(filled) :] if each.name not in names]
 
 
-def _origin(node: ast.expr) -> str | None:
-    """The variable in `day or today`, `day + week` or `day.replace()`, but none in `load(id)`."""
-    match node:
-        case ast.BoolOp(values=[part, *_]) | ast.BinOp(left=part) | ast.Call(ast.Attribute(part)):
-            return _origin(part)
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _options(own: Signature, calls: list[ast.Call]) -> list[Parameter]:
+def _options(own: Signature, nodes: list[ast.AST]) -> list[Parameter]:
     """The keywords that a wrapper takes for itself, as parameters or by `kwargs.pop("name")`."""
     options = {p.name: p for p in own.parameters.values() if p.kind is Parameter.KEYWORD_ONLY}
-    for call in calls:
-        match call:
+    for node in nodes:
+        match node:
             case ast.Call(ast.Attribute(ast.Name(owner), "pop"), [ast.Constant(str(name)), *_]):
                 is_kwargs = (
                     getattr(own.parameters.get(owner), "kind", None) is Parameter.VAR_KEYWORD

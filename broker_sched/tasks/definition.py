@@ -46,7 +46,7 @@ class TaskDefinition:
         self.is_async = self.function is not None and callables.is_async(self.function)
         self.call: Any = self.function
         """What an attempt calls. An app puts a durable function's runner here."""
-        if not isinstance(self.executor, str | None):
+        if self.executor and not isinstance(self.executor, str):
             raise self._error(f'executor is a name, like "process", not {self.executor!r}')
         self.executor = self.executor or (ASYNCIO if self.is_async else THREAD)
         defaults = Job(

@@ -22,7 +22,7 @@ from broker_sched.tasks.context import CURRENT, CurrentJob
 from broker_sched.tasks.definition import TaskDefinition
 from broker_sched.tasks.failures import outcome_of
 from broker_sched.tasks.signature import Arguments, SurplusArguments
-from broker_sched.tasks.values import InvalidValue, read_back
+from broker_sched.tasks.values import InvalidValue, is_record, read_back
 
 _NO_RESULT = Outcome(msgspec.Raw(b"null"))
 _NO_WRAPPER = contextlib.nullcontext()
@@ -224,7 +224,7 @@ async def await_function(execution: Execution) -> Any:
     value = execution._task.call(*args, **kwargs)
     if inspect.iscoroutine(value):
         value = await value
-    return value if type(value) in _FINAL_TYPES else await _to_the_end(value)
+    return value if type(value) in _FINAL_TYPES else await to_the_end(value)
 
 
 def _call_to_the_end(execution: Execution) -> Any:
@@ -234,16 +234,21 @@ def _call_to_the_end(execution: Execution) -> Any:
     if type(value) in _FINAL_TYPES:
         return value
     if inspect.isawaitable(value) or inspect.isasyncgen(value):
-        return execution._run_coroutine(_to_the_end(value))
-    return list(value) if isinstance(value, Iterator) else value
+        return execution._run_coroutine(to_the_end(value))
+    return drained(value)
 
 
-async def _to_the_end(value: Any) -> Any:
+async def to_the_end(value: Any) -> Any:
+    """Awaits a return value, and lists what it yields."""
     while inspect.isawaitable(value):
         value = await value
     if inspect.isasyncgen(value):
         return [item async for item in value]
-    return list(value) if isinstance(value, Iterator) else value
+    return drained(value)
+
+
+def drained(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) and not is_record(value) else value
 
 
 class _Wrappers:

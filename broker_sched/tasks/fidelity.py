@@ -15,7 +15,14 @@ from typing import Any, Literal, NamedTuple, get_origin
 from pydantic import BaseModel, RootModel
 
 from broker_sched.model.errors import LossyValueWarning
-from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter, is_lazy_text, read_back
+from broker_sched.tasks.values import (
+    ANY,
+    InvalidValue,
+    ValueAdapter,
+    is_lazy_text,
+    is_record,
+    read_back,
+)
 
 _SCALARS = (str, int, float, bool, type(None))
 _PACKAGE = __name__.partition(".")[0]
@@ -83,7 +90,7 @@ def _can_travel_unchecked(adapter: ValueAdapter, value: Any, checked: Any) -> bo
 
 def _is_plain(value: Any) -> bool:
     """Whether it holds nothing that is validated already, or that a check uses up."""
-    if _is_record(value) or isinstance(value, Iterator):
+    if is_record(value) or isinstance(value, Iterator):
         return False
     return all(_is_plain(part) for _, part in _parts(value))
 
@@ -147,13 +154,13 @@ def _loss(sent: Any, arrived: Any) -> Loss | None:
 def _difference(sent: Any, arrived: Any) -> Loss | None:
     if type(sent) is type(arrived) and _is_flat(sent) and _equal(sent, arrived):
         return None
-    is_record = _is_record(sent)
-    if is_record and _class_of(sent) is not _class_of(arrived):
+    has_fields = is_record(sent)
+    if has_fields and _class_of(sent) is not _class_of(arrived):
         return _arrives_as(sent, arrived)
-    if not (is_record or isinstance(sent, Mapping | list | tuple)):
+    if not (has_fields or isinstance(sent, Mapping | list | tuple)):
         return _difference_of_leaves(sent, arrived)
     if not (
-        is_record or isinstance(arrived, Mapping if isinstance(sent, Mapping) else list | tuple)
+        has_fields or isinstance(arrived, Mapping if isinstance(sent, Mapping) else list | tuple)
     ):
         return _arrives_as(sent, arrived)
     theirs = dict(_parts(arrived))
@@ -172,10 +179,6 @@ def _is_flat(value: Any) -> bool:
     """Whether `==` sees all of it. A record's may go by an id alone, also inside a list."""
     parts = value.values() if type(value) is dict else value if type(value) is list else (value,)
     return set(map(type, parts)).issubset(_SCALARS)
-
-
-def _is_record(value: Any) -> bool:
-    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
 def _class_of(value: Any) -> Any:
@@ -212,8 +215,8 @@ def _dropped_keys(given: Any, checked: Any) -> Loss | None:
         return None
     kept = dict(_parts(checked))
     count = len(checked.model_fields_set) if isinstance(checked, BaseModel) else len(kept)
-    is_record = isinstance(checked, Mapping) or _is_record(checked)
-    if isinstance(given, Mapping) and is_record and not isinstance(checked, RootModel):
+    has_fields = isinstance(checked, Mapping) or is_record(checked)
+    if isinstance(given, Mapping) and has_fields and not isinstance(checked, RootModel):
         is_short = len(given) > count or dataclasses.is_dataclass(checked)
         if is_short and (unknown := [key for key in given if key not in kept]):
             return Loss("is left out, since the hint has no such field", (unknown[0],))

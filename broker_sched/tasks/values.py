@@ -1,5 +1,6 @@
 """Values to and from JSON, following a type hint."""
 
+import dataclasses
 import enum
 import sys
 import types
@@ -11,15 +12,21 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
-from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Secret,
+    SecretBytes,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+)
 
 from broker_sched.model import codec
 
 _CONFIG = ConfigDict(ser_json_inf_nan="strings", ser_json_bytes="base64", val_json_bytes="base64")
 _ALREADY_JSON = (str, int, bool, type(None))
 _LEAVES = (float, bytes, UUID, Decimal, date, datetime, timedelta)
-_FROM_JSON = {"broker_sched": True}
-"""The context in which validators run on a value that has travelled."""
 _HIDDEN = b'"**********"'
 
 
@@ -51,17 +58,16 @@ class ValueAdapter:
             # pydantic would take text for base64 even where it comes from Python.
             self._checker = TypeAdapter(list[hint])
         # Our config would have a model's `Base64Bytes` encoded a second time.
-        has_encoded_field = "EncodedBytes" in schema and "'model'" in schema
-        self._writer = self._checker if has_encoded_field else self._adapter
+        self._writer = self._adapter
+        if "EncodedBytes" in schema and not _has_bytes_outside_models(self._adapter.core_schema):
+            self._writer = TypeAdapter(list[hint], config=ConfigDict(ser_json_inf_nan="strings"))
 
     def load(self, data: Any) -> Any:
         """The Python value for decoded JSON."""
         if self.is_any or type(data) in self.as_is:
             return data
         try:
-            return self._adapter.validate_json(
-                codec.encode([data]), by_alias=True, by_name=True, context=_FROM_JSON
-            )[0]
+            return self._adapter.validate_json(codec.encode([data]), by_alias=True, by_name=True)[0]
         except ValidationError as error:
             raise _invalid_value(error) from None
 
@@ -97,7 +103,9 @@ class ValueAdapter:
             if _HIDDEN in data:  # pydantic writes stars for a secret, and the task needs the value.
                 del options["fallback"]
                 plain = self._adapter.dump_python([checked], **options)
-                data = ANY._adapter.dump_json(_replaced(plain, _revealed), fallback=_lazy_text)
+                data = ANY._adapter.dump_json(
+                    replaced_leaves(plain, _revealed), fallback=_lazy_text
+                )
         except ValidationError as error:
             raise _invalid_value(error) from None
         except (ValueError, RecursionError) as error:
@@ -107,6 +115,12 @@ class ValueAdapter:
     def to_data(self, value: Any) -> Any:
         """What `dump` writes, as decoded JSON."""
         return read_back(self.dump(value))
+
+
+def _has_bytes_outside_models(schema: Any) -> bool:
+    if isinstance(schema, dict) and schema.get("type") != "model":
+        return schema.get("type") == "bytes" or _has_bytes_outside_models(list(schema.values()))
+    return isinstance(schema, list) and any(map(_has_bytes_outside_models, schema))
 
 
 def _is_plain_enum(hint: Any) -> bool:
@@ -123,6 +137,10 @@ def read_back(data: bytes) -> Any:
 
 
 ANY = ValueAdapter(Any)
+
+
+def is_record(value: object) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
 def is_lazy_text(value: object) -> bool:
@@ -148,7 +166,7 @@ def _without_lazy_text(value: Any) -> Any:
         return str(leaf)
 
     try:
-        evaluated = _replaced(value, evaluate)
+        evaluated = replaced_leaves(value, evaluate)
     except RecursionError:
         return value
     return evaluated if found else value
@@ -158,12 +176,12 @@ def _revealed(leaf: Any) -> Any:
     return leaf.get_secret_value() if isinstance(leaf, Secret | SecretStr | SecretBytes) else leaf
 
 
-def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+def replaced_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts and lists, with `replace` applied to all else."""
     if isinstance(value, dict):
-        return {key: _replaced(item, replace) for key, item in value.items()}
+        return {key: replaced_leaves(item, replace) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_replaced(item, replace) for item in value]
+        return [replaced_leaves(item, replace) for item in value]
     return replace(value)
 
 

@@ -57,6 +57,11 @@ async def exits_below():
     await asyncio.gather(leave())
 
 
+@app.task(name="exits.after")
+async def exits_after():
+    asyncio.get_running_loop().call_soon(sys.exit, 3)
+
+
 earlier_jobs = []
 
 

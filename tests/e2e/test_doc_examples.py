@@ -45,15 +45,6 @@ PAGES = {
             assert job.status().progress.total == 3
         assert closed
     """,
-    "docs/arguments.md": """
-        from broker_sched.testing import run_job
-        hash_password = "hash of {}".format
-        $1
-        @app.task
-        def sign_up(login: Login):
-            return login.password
-        assert run_job(app, sign_up.prepare(Login(password="a"))) == "hash of a"
-    """,
     "docs/programs.md": """
         $1
         logging.getLogger().handlers[0].setStream(lines := __import__("io").StringIO())

@@ -123,6 +123,7 @@ def test_a_new_server_finishes_what_an_old_one_left(on_both, old_source):
         "cancelled-queued": "cancelled",
     }
     until(lambda: states(lab, *left) == left)
+    assert lab.cli("jobs", "cancel", "--task", "none", "--yes").stdout == "Cancelled 0 jobs.\n"
     half_done = {"succeeded": 1, "running": 1, "waiting": 1}
     until(lambda: lab.client.get_run("run").status().steps[1].items == half_done)
     until(lambda: ticks(lab))

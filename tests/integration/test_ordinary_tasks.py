@@ -35,10 +35,10 @@ def test_a_child_keeps_its_jobs_apart_and_outlives_an_exit_in_a_subtask(lab):
     lab.fleet("--concurrency", 1, app="ordinary:app")
     statuses = [
         lab.ended(lab.client.submit(task, timeout=120))
-        for task in ("reports.late", "exits.below", "reports.late")
+        for task in ("reports.late", "exits.after", "exits.below", "reports.late")
     ]
-    assert (statuses[1]["reason"], statuses[1]["error"]["type"]) == ("exception", "SystemExit")
-    assert (statuses[2]["result"], statuses[2]["progress"]) == (2, None)
+    assert (statuses[2]["reason"], statuses[2]["error"]["type"]) == ("exception", "SystemExit")
+    assert (statuses[3]["result"], statuses[3]["progress"]) == (2, None)
 
 
 def test_a_soft_timeout_lets_a_def_clean_up(lab):

@@ -61,6 +61,15 @@ def test_a_blueprint_in_a_module_that_is_included_by_name_is_not_passed_over(mon
     App(include=["billing", module.tasks])._registry.load()
 
 
+def test_include_may_be_none_or_a_list_that_grows_later():
+    modules = []
+    apps = App(include=None), App(include=modules)
+    modules.append("no_such_module")
+    apps[0]._registry.load()
+    with pytest.raises(ConfigError, match="no_such_module"):
+        apps[1]._registry.load()
+
+
 CELL = """
     from broker_sched import Limit
 

@@ -214,7 +214,41 @@ def naming(function):
     return wrapper
 
 
-@pytest.mark.parametrize("decorator", [normalising, defaulting, naming])
+def copying(function):
+    @functools.wraps(function)
+    def wrapper(when, *args):
+        checked = when if when else DAY
+        return function(checked, *args)
+
+    return wrapper
+
+
+def unpacking(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        head, *args = args
+        return function(head, *args)
+
+    return wrapper
+
+
+def test_what_a_wrapper_pops_and_passes_on_keeps_its_hint():
+    def months(*days: date, **more: date):
+        return [day.month for day in (*days, *more.values())]
+
+    def popping(function):
+        @functools.wraps(function)
+        def wrapper(start, *args, **kwargs):
+            end = kwargs.pop("end")
+            return function(start, *args, end=end, **kwargs)
+
+        return wrapper
+
+    app = App()
+    assert run_job(app, app.task(popping(months)).prepare(DAY, DAY, end=DAY)) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("decorator", [normalising, defaulting, naming, copying, unpacking])
 def test_an_argument_that_a_decorator_only_adjusts_keeps_its_hint(decorator):
     app = App()
     assert run_job(app, app.task(decorator(optional)).prepare(DAY)) == 3

@@ -23,7 +23,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     SecretStr,
-    field_validator,
 )
 from typing_extensions import TypedDict
 
@@ -118,13 +117,10 @@ class Login(BaseModel):
     password: Annotated[str, AfterValidator(digest)]
 
 
-class CarefulLogin(BaseModel):
-    password: str
-
-    @field_validator("password")
-    @classmethod
-    def hash_once(cls, value, info):
-        return value if (info.context or {}).get("broker_sched") else digest(value)
+@dataclasses.dataclass
+class Upload:
+    attachment: Attachment | None
+    body: bytes
 
 
 def test_the_same_fields_of_a_model_are_set():
@@ -251,13 +247,15 @@ def test_a_step_leaves_unset_fields_out_and_a_result_does_not():
     assert len(run_job(app, apply.prepare(Change())).model_fields_set) == 3
 
 
-def test_a_validator_runs_once_on_plain_data_or_if_it_asks_the_context():
+def test_a_validator_runs_once_on_plain_data():
     once = digest("secret")
     assert send(Annotated[str, AfterValidator(digest)], "secret") == (once, [])
     arrived, said = send(Login, {"password": "secret"})
     assert (arrived.password, said) == (once, [])
-    arrived, said = send(CarefulLogin, CarefulLogin(password="secret"))
-    assert (arrived.password, said) == (once, [])
+
+
+def test_a_validator_gets_no_context():
+    assert send(Annotated[Any, AfterValidator(lambda _, info: info.context)], 1) == (None, [])
 
 
 @pytest.mark.parametrize(
@@ -297,6 +295,8 @@ def test_a_loss_is_named_and_no_value_is_quoted(hint, value, warning):
         (NO_HINT, (1, (2,)), [1, [2]]),
         (Box, Box[int](item=1), Box(item=1)),
         (Attachment, Attachment(content=b"aGk="), Attachment(content=b"aGk=")),
+        (Upload, Upload(None, b"abcd"), Upload(None, b"abcd")),
+        (tuple[Attachment | None, float], (None, math.inf), (None, math.inf)),
         (Iterable[date], [date.min], [date.min]),
         (float, 1, 1.0),
         (float, math.inf, math.inf),

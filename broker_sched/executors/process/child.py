@@ -106,10 +106,13 @@ class _Child:
     def _await(self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context) -> T:
         loop = self._loop.get_loop()
         task = loop.create_task(coroutine, context=context)
-        while not task.done():
+        ended: list[object] = []
+        task.add_done_callback(ended.append)
+        task.add_done_callback(lambda _: loop.stop())
+        while not ended:  # With `task.done()`, that stop could be left over for the next job.
             # asyncio lets these out of any task, before the one that awaits it hears of them.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                loop.run_until_complete(task)
+                loop.run_forever()
         return task.result()
 
     def _current(self, given: ChildJob) -> CurrentJob:
