@@ -7,6 +7,7 @@ same rules serve a `def` and an `async def`.
 import collections
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -32,7 +33,7 @@ from broker_sched.model.journal import (
     Suspension,
 )
 from broker_sched.model.outcome import Error, Outcome, failure
-from broker_sched.model.retry import GiveUp, Retry, Skip, SoftTimeout, backoff
+from broker_sched.model.retry import GiveUp, Retry, Skip, backoff
 from broker_sched.model.states import Reason, State
 from broker_sched.tasks.context import Stretch
 from broker_sched.tasks.failures import outcome_of
@@ -80,7 +81,7 @@ class Stall(NamedTuple):
 
 
 class Interrupted(BaseException):
-    """Thrown into a `Call` that the function has cancelled."""
+    """Thrown into a `Call` or a `Save` that the function has cancelled."""
 
 
 Operation = Generator[Call | Save | Linger | Stall, Any, Any]
@@ -109,6 +110,8 @@ class Children(Protocol):
 
 
 _STALL_MARGIN = 5
+_INTERRUPTION = Error(INTERRUPTED, "the function cancelled the step's task")
+_STATE_OF_REASON = {None: State.SUCCEEDED, Reason.NOT_NEEDED: State.SKIPPED}
 _WORK = "step"
 _FAMILIES: dict[str, str] = {EntryKind.SLEEP: "sleep", EntryKind.SIGNAL: "signal"}
 _WAITS: dict[str, str] = {EntryKind.STEP: "retry", **_FAMILIES}
@@ -141,6 +144,7 @@ class Playback:
         self._occurrences: collections.Counter[tuple[str, str]] = collections.Counter()
         self._under_way: set[tuple[str, str]] = set()
         self._awaited: dict[Key, Entry] = {}
+        self._last_wait: Key | None = None
         for entry in grant.entries:
             self._load(entry)
 
@@ -149,12 +153,21 @@ class Playback:
         if entry.kind is EntryKind.START_OVER:
             self.arguments, self._first, self._bytes = entry, entry.position, 0
             self._entries.clear()
+            self._last_wait = None
         elif entry.kind is not EntryKind.CANCEL:
-            self._entries[key, entry.item] = entry
+            # A step that succeeded as it was interrupted keeps its result through a replay.
+            if not (entry.is_void and self._has_succeeded(key)):
+                self._entries[key, entry.item] = entry
+            if entry.kind is not EntryKind.STEP or entry.state is State.RETRYING:
+                self._last_wait = key
         elif not entry.is_void:
             self._cancelled_at = key._replace(family=codec.decode(entry.value))
             self._length_at_cancel = entry.position
         self._bytes += size_of(entry)
+
+    def _has_succeeded(self, key: Key) -> bool:
+        entry = self._entry(key)
+        return entry is not None and entry.kind is EntryKind.STEP and entry.state is State.SUCCEEDED
 
     def now(self) -> float:
         return time.time()
@@ -182,17 +195,29 @@ class Playback:
             entry = self._entry(key)
             is_due = entry is not None and entry.state is State.RETRYING and entry.finished_at
             if entry is None or is_due:
-                yield from self._check(key, room=1)
+                yield from self._check(key, room=1, may_cancel=not self._is_before_cancelled_wait())
                 attempt = 1 if entry is None else entry.attempt + int(codec.decode(entry.value))
                 entry = yield from self._attempt(
                     key, attempt, call, adapter, policy or self._policy
                 )
             elif entry.error is not None and entry.error.type == INTERRUPTED:
                 # So that the function's timeout or task group interrupts it again.
-                yield Stall((entry.finished_at or 0) - entry.started_at + _STALL_MARGIN)
+                yield Stall(self._seconds_up_to(entry) + _STALL_MARGIN)
                 self._leave_if_over()
             yield from self._wait(key, [entry])
             return _result_of(entry, adapter)
+
+    def _is_before_cancelled_wait(self) -> bool:
+        """A deploy may have added a step there, outside the `try` that expects the cancel."""
+        key = self._last_wait if self._is_cancelled else None
+        return key is not None and self._occurrences[key.family, key.name] <= key.occurrence
+
+    def _seconds_up_to(self, end: Entry) -> float:
+        """The time of this step and those right before it, which one timeout may have spanned."""
+        earlier = [entry for entry in self._entries.values() if entry.position <= end.position]
+        earlier.sort(key=lambda entry: -entry.position)
+        steps = itertools.takewhile(lambda entry: entry.kind is EntryKind.STEP, earlier)
+        return (end.finished_at or 0) - min(entry.started_at for entry in steps)
 
     def _attempt(
         self, key: Key, attempt: int, call: Callable[[], Any], adapter: ValueAdapter, policy: Retry
@@ -200,11 +225,10 @@ class Playback:
         begun = {"begun_after": self._length, "started_at": self.now(), "attempt": attempt}
         try:
             value = yield Call(key.name, call)
-        except (SoftTimeout, Skip, Misuse):
+        except Misuse:
             raise
         except Interrupted:
-            cause = Error(INTERRUPTED, "the function cancelled the step's task")
-            outcome = Outcome(reason=Reason.NOT_RETRYABLE, error=cause)
+            outcome = Outcome(reason=Reason.NOT_RETRYABLE, error=_INTERRUPTION)
         except Exception as error:
             outcome = outcome_of(error, policy)
         else:
@@ -216,16 +240,22 @@ class Playback:
             yield from self._check(key, room=0)
             # A step beside it got the cancel first. With no entry, a playback would run this one.
             outcome, end, state = Outcome(), {"finished_at": self.now()}, State.CANCELLED
-        elif outcome.reason is Reason.EXCEPTION and has_retry:
+        elif outcome.reason in (Reason.EXCEPTION, Reason.TIMEOUT) and has_retry:
             delay = backoff(policy, attempt) if outcome.retry_after is None else outcome.retry_after
             # Its value says whether the attempt counts.
             end = {"due_at": self.now() + delay, "value": _raw(outcome.spends_retry)}
             state = State.RETRYING
         else:
             end = {"finished_at": self.now(), "value": outcome.result}
-            state = State.FAILED if outcome.error else State.SUCCEEDED
+            state = _STATE_OF_REASON.get(outcome.reason, State.FAILED)
         entry = self._add(key, EntryKind.STEP, state, error=outcome.error, **begun, **end)
-        yield Save([entry])
+        try:
+            yield Save([entry])
+        except Interrupted:  # The function has not heard of that end, so no playback may.
+            if state is not State.CANCELLED:
+                end = {"finished_at": self.now(), "error": _INTERRUPTION}
+                yield Save([self._add(key, EntryKind.STEP, State.FAILED, **begun, **end)])
+            raise
         return entry
 
     def _outcome_of_value(self, value: Any, adapter: ValueAdapter) -> Outcome:
@@ -350,10 +380,10 @@ class Playback:
         entry = self._entries.get((key, item))
         return None if entry is None or entry.is_void else entry
 
-    def _check(self, key: Key, *, room: int) -> Operation:
+    def _check(self, key: Key, *, room: int, may_cancel: bool = True) -> Operation:
         """Comes before anything that the journal does not answer."""
         self._leave_if_over()
-        if self.has_unseen_cancel():
+        if may_cancel and self.has_unseen_cancel():
             self._cancelled_at, self._length_at_cancel, self.saw_cancel = key, self._length, True
             self._beside_cancel = set(self._under_way)
             end = {"finished_at": self.now(), "value": _raw(key.family)}
@@ -452,7 +482,10 @@ def _was_refused(entry: Entry) -> bool:
 def _result_of(entry: Entry, adapter: ValueAdapter) -> Any:
     """It goes through JSON the first time too, so that every playback gets the same."""
     if (error := entry.error) is not None:
+        if entry.kind is EntryKind.STEP and entry.state is State.SKIPPED:
+            raise Skip(error.message)
         failed = StepFailed(entry.name, error.type, error.message)
+        failed._ended_at = entry.finished_at or 0
         if error.traceback:
             failed.add_note(f"\nIn the step:\n{error.traceback.rstrip()}")
         raise failed

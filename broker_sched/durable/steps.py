@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -21,11 +22,12 @@ from broker_sched.durable.playback import (
     Save,
     Stall,
 )
-from broker_sched.model.journal import Entry, EntryKind
-from broker_sched.model.retry import Retry
+from broker_sched.model.journal import Cancelled, Entry, EntryKind, SignalTimeout, StepFailed
+from broker_sched.model.retry import Retry, Skip
 from broker_sched.model.times import LONGEST_WAIT, to_seconds
 from broker_sched.tasks import callables
 from broker_sched.tasks.definition import TaskDefinition
+from broker_sched.tasks.execution import drained, to_the_end
 from broker_sched.tasks.signature import result_adapter_of
 
 R = TypeVar("R")
@@ -95,6 +97,7 @@ class Steps(_Steps):
         super().__init__(*args)
         self._lock = threading.Condition(threading.Lock())
         self._threads = {threading.get_ident()}
+        self._earlier_threads = set(threading.enumerate())
         self._calls = 0
         """How many steps' functions are running."""
 
@@ -156,9 +159,13 @@ class Steps(_Steps):
                             answer = _call_here(effect)
                     except Exception as error:
                         go_on, answer = operation.throw, error
-                elif isinstance(effect, Linger) and len(self._threads) > 1:
+                elif isinstance(effect, Linger) and self._may_have_branches():
                     while self._lock.wait(_QUIET_SECONDS) or self._calls:
                         pass
+
+    def _may_have_branches(self) -> bool:
+        """A thread that has just been started may be on the way to its first step."""
+        return len(self._threads) > 1 or not self._earlier_threads.issuperset(threading.enumerate())
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[None]:
@@ -185,6 +192,9 @@ class AsyncSteps(_Steps):
         """The operations that are not waiting."""
         self._is_idle = asyncio.Event()
         self._begun = 0
+        self._held: list[tuple[float, asyncio.Future[None]]] = []
+        """The failures of a playback that are not raised yet, each with when it happened."""
+        self._raising: asyncio.Future[None] | None = None
         self._unstarted: dict[Operation, tuple[str, Coroutine[Any, Any, Any]]] = {}
 
     @overload
@@ -255,17 +265,27 @@ class AsyncSteps(_Steps):
         del self._unstarted[operation]
         with contextlib.closing(operation), self._being_busy(operation):
             go_on: Callable[[Any], Any] = operation.send
-            answer = None
+            answer = effect = None
             while True:
                 try:
                     effect = go_on(answer)
                 except StopIteration as end:
                     return end.value
+                except (StepFailed, SignalTimeout, Skip, Cancelled) as error:
+                    if effect is None:  # It comes from the journal.
+                        await self._hold(getattr(error, "_ended_at", math.inf))
+                    raise
                 go_on, answer = operation.send, None
                 if isinstance(effect, Save):
-                    await asyncio.shield(self._start_saving(effect.entries))
+                    try:
+                        await asyncio.shield(self._start_saving(effect.entries))
+                    except asyncio.CancelledError:
+                        self._record_interruption(operation)
+                        raise
                 elif isinstance(effect, Call):
                     try:
+                        while self._raising is not None:  # A failure may be about to cancel it.
+                            await asyncio.shield(self._raising)
                         answer = await _call_on_loop(effect)
                     except asyncio.CancelledError:
                         self._record_interruption(operation)
@@ -278,9 +298,35 @@ class AsyncSteps(_Steps):
                     self._note_idle(operation)
                     await self._until_quiet()
 
+    async def _hold(self, ended_at: float) -> None:
+        """Holds a failure back until other tasks have played back what they had done by then."""
+        turn = asyncio.get_running_loop().create_future()
+        self._held.append((ended_at, turn))
+        self._raising = self._raising or asyncio.ensure_future(self._raise_held())
+        await turn
+
+    async def _raise_held(self) -> None:
+        """Lets the failures go, the earliest first, and gives them time to cancel other tasks."""
+        while self._held:
+            await self._until_nothing_begins()
+            held, self._held = sorted(self._held, key=lambda each: each[0]), []
+            for _, turn in held:
+                if not turn.cancelled():
+                    turn.set_result(None)
+            await self._until_nothing_begins()
+        self._raising = None
+
+    async def _until_nothing_begins(self) -> None:
+        begun = None
+        while begun != self._begun:
+            begun = self._begun
+            for _ in range(_QUIET_ITERATIONS):
+                await asyncio.sleep(0)
+
     def _record_interruption(self, operation: Operation) -> None:
         """Or a playback would run the step, and take another way than the function has now."""
-        if not self._playback.is_abandoned:
+        # After the stretch's ending, that is what has cancelled the task, and not the function.
+        if not self._playback.is_abandoned and self._playback.ending is None:
             with contextlib.suppress(Interrupted):
                 if isinstance(effect := operation.throw(Interrupted()), Save):
                     self._start_saving(effect.entries)
@@ -316,15 +362,15 @@ class AsyncSteps(_Steps):
         while self._busy or begun != self._begun:
             await self._until_idle()
             begun = self._begun
-            for _ in range(_QUIET_ITERATIONS):
-                await asyncio.sleep(0)
+            await self._until_nothing_begins()
 
 
 def _call_here(call: Call) -> Any:
     token = IN_STEP.set(call.name)
     try:
         value = call.function()
-        return asyncio.run(value) if inspect.iscoroutine(value) else value
+        is_async = inspect.iscoroutine(value) or inspect.isasyncgen(value)
+        return asyncio.run(to_the_end(value)) if is_async else drained(value)
     finally:
         IN_STEP.reset(token)
 
@@ -332,9 +378,9 @@ def _call_here(call: Call) -> Any:
 async def _call_on_loop(call: Call) -> Any:
     token = IN_STEP.set(call.name)
     try:
-        is_async = callables.is_async(call.function)
-        value = call.function() if is_async else await asyncio.to_thread(call.function)
-        return await value if inspect.isawaitable(value) else value
+        if callables.is_async(call.function):
+            return await to_the_end(call.function())
+        return await to_the_end(await asyncio.to_thread(lambda: drained(call.function())))
     finally:
         IN_STEP.reset(token)
 

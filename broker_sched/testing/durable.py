@@ -31,7 +31,7 @@ from broker_sched.model.outcome import Error, Outcome, describe
 from broker_sched.model.retry import Retry
 from broker_sched.model.states import Reason, State
 from broker_sched.tasks.context import Stretch
-from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter
+from broker_sched.tasks.values import ANY, InvalidValue, ValueAdapter, replaced_leaves
 
 _MOST_WAITS = 1000
 _PLAY_AGAIN = Outcome(is_stale=True)
@@ -77,6 +77,7 @@ class Rehearsal:
         self._entries: list[Entry] = []
         self._earlier: dict[Key, object] = {}
         self._waits = 0
+        self._plays_again = script.get("playback", False)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         while True:
@@ -98,7 +99,8 @@ class Rehearsal:
 
     def save(self, entries: Sequence[Entry]) -> None:
         self._entries += entries
-        if entries[0].kind is EntryKind.STEP and self.script.get("playback"):
+        is_alone = len(self._playback._under_way) == 1  # Or a step beside it would run twice.
+        if entries[0].kind is EntryKind.STEP and self._plays_again and is_alone:
             self._playback.leave(_PLAY_AGAIN)
 
     async def save_async(self, entries: Sequence[Entry]) -> None:
@@ -118,7 +120,12 @@ class Rehearsal:
 
     def _goes_on(self, ending: Any) -> bool:
         visited = self._playback.visited
-        for key in self._earlier.keys() - visited.keys():
+        missed = self._earlier.keys() - visited.keys()
+        if missed and ending is _PLAY_AGAIN:  # A branch may only be slow. A whole stretch tells.
+            self._plays_again = False
+            return True
+        self._plays_again = self.script.get("playback", False)
+        for key in missed:
             raise _not_repeatable(f"it did not come to step {key.name!r} again")
         for key in (key for key, given in self._earlier.items() if given != visited[key]):
             raise _not_repeatable(f"step {key.name!r} got other arguments")
@@ -264,8 +271,9 @@ def _queue_of(name: str, payloads: Any) -> collections.deque[bytes]:
 
 def _comparable(value: Any) -> object:
     try:
-        return ANY.to_data(value)
-    except InvalidValue:  # Such as a connection, which is made anew each time.
+        # Writing would use up an iterator or a file.
+        return ANY.to_data(replaced_leaves(value, lambda v: None if isinstance(v, Iterator) else v))
+    except (InvalidValue, RecursionError):  # Such as a connection, which is made anew each time.
         return None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -22,11 +23,14 @@ from broker_sched import (
     Retry,
     RetryLater,
     SignalTimeout,
+    Skip,
+    SoftTimeout,
     StepFailed,
     Steps,
     Workflow,
     current_job,
 )
+from broker_sched.testing import durable as kit
 from broker_sched.testing import run_job
 
 
@@ -205,6 +209,29 @@ def test_threads_run_steps_side_by_side(app):
     assert run(app, function) == [n * n for n in range(8)]
 
 
+def test_a_step_that_a_deploy_has_added_leaves_the_cancel_to_the_wait(app, monkeypatch):
+    log = []
+
+    def function(steps):
+        if log:
+            steps.run("audit", log.append, "audit")
+        try:
+            steps.wait_for("shipped")
+        except Cancelled:
+            steps.run("refund", log.append, "refund")
+            raise
+
+    def cancel_and_deploy(rehearsal, ending):
+        log.append("deploy")
+        monkeypatch.setattr(kit, "Grant", functools.partial(kit.Grant, is_cancelled=True))
+        return iter(())
+
+    monkeypatch.setattr(kit.Rehearsal, "_end_waits", cancel_and_deploy)
+    with pytest.raises(Cancelled):
+        run(app, function)
+    assert log == ["deploy", "audit", "refund"]
+
+
 def test_a_wait_lets_the_steps_of_other_threads_finish(app):
     done, has_begun = [], threading.Event()
 
@@ -248,6 +275,128 @@ def test_a_step_that_the_function_has_interrupted_is_interrupted_on_each_playbac
 
     run(app, function)
     assert begun == ["slow", "beside"]
+
+
+def test_a_failure_is_played_back_after_what_other_tasks_had_done_by_then(app):
+    seen = []
+
+    async def decline():
+        while not seen:
+            await asyncio.sleep(0)
+        raise GiveUp
+
+    async def function(steps):
+        booked = []
+
+        async def trip():
+            booked.extend(await asyncio.gather(steps.run("a", str, "a"), steps.run("b", str, "b")))
+            seen.append(list(booked))
+
+        with pytest.raises(ExceptionGroup):  # noqa: PT012
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(steps.run("pay", decline))
+                tasks.create_task(trip())
+        await steps.sleep("nap", 1)
+        return booked
+
+    assert run(app, function) == ["a", "b"]
+
+
+def test_of_two_failures_the_earlier_is_played_back_first(app):
+    seen = []
+
+    async def fail(after):
+        while len(seen) < after:
+            await asyncio.sleep(0)
+        raise GiveUp
+
+    async def function(steps):
+        with pytest.raises(StepFailed) as failed:
+            await asyncio.gather(steps.run("late", fail, 1), steps.run("early", fail, 0))
+        seen.append(failed.value.step)
+        await steps.sleep("nap", 1)
+
+    run(app, function)
+    assert seen == ["early", "early"]
+
+
+def test_a_timeout_that_lands_as_a_step_is_saved_is_played_back_too(app):
+    ways = []
+
+    async def function(steps):
+        async def quick():
+            deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(0.05 if ways else None) as deadline:
+                await steps.run("quick", quick)
+            ways.append("result")
+        except TimeoutError:
+            ways.append("timeout")
+        await steps.sleep("nap", 1)
+
+    run(app, function)
+    assert ways == ["timeout", "timeout"]
+
+
+def test_a_playback_waits_out_a_timeout_around_several_steps(app, monkeypatch):
+    monkeypatch.setattr("broker_sched.durable.playback._STALL_MARGIN", 0.1)
+
+    async def function(steps):
+        await steps.run("before", asyncio.sleep, 0.1)
+        with pytest.raises(TimeoutError):  # noqa: PT012
+            async with asyncio.timeout(0.8):
+                await steps.run("most of it", asyncio.sleep, 0.5)
+                await steps.run("the rest", asyncio.sleep, 600)
+        await steps.sleep("nap", 1)
+        return "done"
+
+    assert run(app, function) == "done"
+
+
+def test_a_skip_and_a_soft_timeout_in_a_step_are_in_the_journal(app):
+    slow = mock.Mock(side_effect=[SoftTimeout(), "shipped"])
+    needless = mock.Mock(side_effect=[Skip("sent before"), "sent"])
+
+    def function(steps):
+        with pytest.raises(Skip, match="sent before"):
+            steps.run("mail", needless)
+        with contextlib.suppress(Exception):
+            return steps.run("ship", slow)
+
+    assert run(app, function) == "shipped"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_generator_runs_to_its_end_within_its_step(app, is_async):
+    page = mock.Mock(side_effect=[OSError(), 1, 2])
+
+    def pages():
+        yield page()
+
+    async def more_pages():
+        yield page()
+
+    def function(steps):
+        return steps.run("a", pages) + steps.run("b", more_pages)
+
+    async def async_function(steps):
+        return await steps.run("a", pages) + await steps.run("b", more_pages)
+
+    assert run(app, async_function if is_async else function) == [1, 2]
+
+
+def test_the_kit_leaves_an_iterator_to_its_step(app):
+    assert run(app, lambda steps: steps.run("sum", sum, iter([1, 2]))) == 3
+
+
+def test_the_kit_plays_back_steps_that_run_side_by_side(app):
+    async def function(steps):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(steps.run(f"{n}", asyncio.sleep, n / 50, n)) for n in (0, 1)]
+        return [task.result() for task in tasks]
+
+    assert run(app, function, playback=True) == [0, 1]
 
 
 def test_a_branch_goes_on_after_its_timeout_while_another_waits(app):
