@@ -7,7 +7,6 @@ same rules serve a `def` and an `async def`.
 import collections
 import contextlib
 import functools
-import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -80,11 +79,19 @@ class Stall(NamedTuple):
     seconds: float
 
 
+class Hold(NamedTuple):
+    """Before a failure from the journal, let other tasks play back what came before it."""
+
+    failed_at: float
+    was_raised: bool = False
+    """Whether the function is known to have got this failure before."""
+
+
 class Interrupted(BaseException):
     """Thrown into a `Call` or a `Save` that the function has cancelled."""
 
 
-Operation = Generator[Call | Save | Linger | Stall, Any, Any]
+Operation = Generator[Call | Save | Linger | Stall | Hold, Any, Any]
 
 
 class Key(NamedTuple):
@@ -144,7 +151,7 @@ class Playback:
         self._occurrences: collections.Counter[tuple[str, str]] = collections.Counter()
         self._under_way: set[tuple[str, str]] = set()
         self._awaited: dict[Key, Entry] = {}
-        self._last_wait: Key | None = None
+        self._began_at = self.now()
         for entry in grant.entries:
             self._load(entry)
 
@@ -153,13 +160,10 @@ class Playback:
         if entry.kind is EntryKind.START_OVER:
             self.arguments, self._first, self._bytes = entry, entry.position, 0
             self._entries.clear()
-            self._last_wait = None
         elif entry.kind is not EntryKind.CANCEL:
             # A step that succeeded as it was interrupted keeps its result through a replay.
             if not (entry.is_void and self._has_succeeded(key)):
                 self._entries[key, entry.item] = entry
-            if entry.kind is not EntryKind.STEP or entry.state is State.RETRYING:
-                self._last_wait = key
         elif not entry.is_void:
             self._cancelled_at = key._replace(family=codec.decode(entry.value))
             self._length_at_cancel = entry.position
@@ -202,22 +206,31 @@ class Playback:
                 )
             elif entry.error is not None and entry.error.type == INTERRUPTED:
                 # So that the function's timeout or task group interrupts it again.
-                yield Stall(self._seconds_up_to(entry) + _STALL_MARGIN)
+                yield Stall(codec.decode(entry.value or b"0") + _STALL_MARGIN)
                 self._leave_if_over()
+            elif entry.error is not None and entry.finished_at is not None:
+                yield Hold(entry.finished_at, was_raised=True)
             yield from self._wait(key, [entry])
             return _result_of(entry, adapter)
 
     def _is_before_cancelled_wait(self) -> bool:
         """A deploy may have added a step there, outside the `try` that expects the cancel."""
-        key = self._last_wait if self._is_cancelled else None
-        return key is not None and self._occurrences[key.family, key.name] <= key.occurrence
+        if not self._is_cancelled or self._cancelled_at is not None:
+            return False
+        waits = [(key, entry) for (key, _), entry in self._entries.items() if _is_wait(entry)]
+        # A step after a wait that has ended since is simply the next one of its branch.
+        last_end = max((e.finished_at or 0 for _, e in waits if not _is_open(e)), default=0)
+        return any(
+            _is_open(entry)
+            and entry.started_at >= last_end
+            and self._occurrences[key.family, key.name] <= key.occurrence
+            for key, entry in waits
+        )
 
-    def _seconds_up_to(self, end: Entry) -> float:
-        """The time of this step and those right before it, which one timeout may have spanned."""
-        earlier = [entry for entry in self._entries.values() if entry.position <= end.position]
-        earlier.sort(key=lambda entry: -entry.position)
-        steps = itertools.takewhile(lambda entry: entry.kind is EntryKind.STEP, earlier)
-        return (end.finished_at or 0) - min(entry.started_at for entry in steps)
+    def _interruption(self) -> dict[str, Any]:
+        """Its value is how long the stretch has taken, since a timeout may span all its steps."""
+        now = self.now()
+        return {"finished_at": now, "value": _raw(now - self._began_at)}
 
     def _attempt(
         self, key: Key, attempt: int, call: Callable[[], Any], adapter: ValueAdapter, policy: Retry
@@ -246,14 +259,15 @@ class Playback:
             end = {"due_at": self.now() + delay, "value": _raw(outcome.spends_retry)}
             state = State.RETRYING
         else:
-            end = {"finished_at": self.now(), "value": outcome.result}
+            ended = {"finished_at": self.now(), "value": outcome.result}
+            end = self._interruption() if outcome.error is _INTERRUPTION else ended
             state = _STATE_OF_REASON.get(outcome.reason, State.FAILED)
         entry = self._add(key, EntryKind.STEP, state, error=outcome.error, **begun, **end)
         try:
             yield Save([entry])
         except Interrupted:  # The function has not heard of that end, so no playback may.
             if state is not State.CANCELLED:
-                end = {"finished_at": self.now(), "error": _INTERRUPTION}
+                end = self._interruption() | {"error": _INTERRUPTION}
                 yield Save([self._add(key, EntryKind.STEP, State.FAILED, **begun, **end)])
             raise
         return entry
@@ -282,6 +296,7 @@ class Playback:
                 yield Save([entry])
             yield from self._wait(key, [entry])
             if entry.error is not None:
+                yield Hold(entry.finished_at or 0)
                 raise SignalTimeout(f"no signal {name!r} came in time")
             return _result_of(entry, ANY)
 
@@ -298,6 +313,7 @@ class Playback:
                     results.append(_result_of(entry, self._children.result_adapter(child)))
                 except StepFailed as failed:
                     if not return_exceptions:
+                        yield Hold(max(each.finished_at or 0 for each in entries))
                         raise
                     results.append(failed)
             return results
@@ -394,7 +410,7 @@ class Playback:
 
     def _wait(self, key: Key, entries: Sequence[Entry]) -> Operation:
         """Leaves the function, unless all these entries have ended."""
-        unfinished = [e for e in entries if e.finished_at is None or e.state is State.CANCELLED]
+        unfinished = [entry for entry in entries if _is_open(entry)]
         if not unfinished:
             return
         yield from self._check(key, room=0)
@@ -475,6 +491,14 @@ def _raw(value: Any) -> msgspec.Raw:
     return msgspec.Raw(codec.encode(value))
 
 
+def _is_open(entry: Entry) -> bool:
+    return entry.finished_at is None or entry.state is State.CANCELLED
+
+
+def _is_wait(entry: Entry) -> bool:
+    return not entry.is_void and (entry.kind is not EntryKind.STEP or entry.state is State.RETRYING)
+
+
 def _was_refused(entry: Entry) -> bool:
     return entry.error is not None and entry.error.type == NOT_STARTED
 
@@ -485,7 +509,6 @@ def _result_of(entry: Entry, adapter: ValueAdapter) -> Any:
         if entry.kind is EntryKind.STEP and entry.state is State.SKIPPED:
             raise Skip(error.message)
         failed = StepFailed(entry.name, error.type, error.message)
-        failed._ended_at = entry.finished_at or 0
         if error.traceback:
             failed.add_note(f"\nIn the step:\n{error.traceback.rstrip()}")
         raise failed

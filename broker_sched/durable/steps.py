@@ -14,6 +14,7 @@ from broker_sched.durable.children import WithParams
 from broker_sched.durable.playback import (
     IN_STEP,
     Call,
+    Hold,
     Interrupted,
     Linger,
     Misuse,
@@ -22,8 +23,8 @@ from broker_sched.durable.playback import (
     Save,
     Stall,
 )
-from broker_sched.model.journal import Cancelled, Entry, EntryKind, SignalTimeout, StepFailed
-from broker_sched.model.retry import Retry, Skip
+from broker_sched.model.journal import Cancelled, Entry, EntryKind
+from broker_sched.model.retry import Retry
 from broker_sched.model.times import LONGEST_WAIT, to_seconds
 from broker_sched.tasks import callables
 from broker_sched.tasks.definition import TaskDefinition
@@ -271,9 +272,9 @@ class AsyncSteps(_Steps):
                     effect = go_on(answer)
                 except StopIteration as end:
                     return end.value
-                except (StepFailed, SignalTimeout, Skip, Cancelled) as error:
+                except Cancelled:
                     if effect is None:  # It comes from the journal.
-                        await self._hold(getattr(error, "_ended_at", math.inf))
+                        await self._hold(Hold(math.inf))
                     raise
                 go_on, answer = operation.send, None
                 if isinstance(effect, Save):
@@ -292,28 +293,33 @@ class AsyncSteps(_Steps):
                         raise
                     except Exception as error:
                         go_on, answer = operation.throw, error
+                elif isinstance(effect, Hold):
+                    await self._hold(effect)
                 elif isinstance(effect, Stall):  # It is busy, or a wait beside it would end it.
                     await asyncio.sleep(effect.seconds)
                 else:
                     self._note_idle(operation)
                     await self._until_quiet()
 
-    async def _hold(self, ended_at: float) -> None:
-        """Holds a failure back until other tasks have played back what they had done by then."""
+    async def _hold(self, hold: Hold) -> None:
         turn = asyncio.get_running_loop().create_future()
-        self._held.append((ended_at, turn))
+        self._held.append((hold.failed_at, turn))
         self._raising = self._raising or asyncio.ensure_future(self._raise_held())
-        await turn
+        try:
+            await turn
+        except asyncio.CancelledError:
+            # Two steps of a task group may have failed at once, before either could be cancelled.
+            if not hold.was_raised or self._playback.is_abandoned:
+                raise
 
     async def _raise_held(self) -> None:
-        """Lets the failures go, the earliest first, and gives them time to cancel other tasks."""
+        """Lets the failures go, the earliest first, and gives each time to take effect."""
+        await self._until_nothing_begins()
         while self._held:
-            await self._until_nothing_begins()
-            held, self._held = sorted(self._held, key=lambda each: each[0]), []
-            for _, turn in held:
-                if not turn.cancelled():
-                    turn.set_result(None)
-            await self._until_nothing_begins()
+            self._held.sort(key=lambda each: each[0])
+            if not (turn := self._held.pop(0)[1]).cancelled():
+                turn.set_result(None)
+                await self._until_nothing_begins()
         self._raising = None
 
     async def _until_nothing_begins(self) -> None:
@@ -336,6 +342,8 @@ class AsyncSteps(_Steps):
         saving = asyncio.ensure_future(self._saver.save_async(entries))
         self._busy.add(saving)
         saving.add_done_callback(self._note_idle)
+        # If it fails, it has ended the stretch. Nobody may be left to await it.
+        saving.add_done_callback(lambda done: done.cancelled() or done.exception())
         return saving
 
     @contextlib.contextmanager

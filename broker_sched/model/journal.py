@@ -134,8 +134,6 @@ class Grant(msgspec.Struct, omit_defaults=True):
 class StepFailed(BrokerSchedError, GiveUp):
     """A step or a child has failed for good. `type` and `message` are those of its error."""
 
-    _ended_at: float = 0
-
     def __init__(self, step: str, type: str, message: str) -> None:
         super().__init__(step, type, message)
         self.step = step

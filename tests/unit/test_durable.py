@@ -302,6 +302,71 @@ def test_a_failure_is_played_back_after_what_other_tasks_had_done_by_then(app):
     assert run(app, function) == ["a", "b"]
 
 
+def test_a_branch_that_caught_a_failure_is_played_back_before_a_later_failure(app):
+    seen = []
+
+    async def decline(after):
+        while len(seen) < after:
+            await asyncio.sleep(0)
+        raise GiveUp
+
+    async def function(steps):
+        booked = []
+
+        async def trip():
+            with contextlib.suppress(StepFailed):
+                await steps.run("first choice", decline, 0)
+            booked.extend(await asyncio.gather(steps.run("second choice", str, "b")))
+            seen.append(1)
+
+        with pytest.raises(ExceptionGroup):  # noqa: PT012
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(steps.run("pay", decline, 1))
+                tasks.create_task(trip())
+        await steps.sleep("nap", 1)
+        return booked
+
+    assert run(app, function) == ["b"]
+
+
+def test_two_steps_that_failed_at_once_both_fail_on_playback(app):
+    counts = []
+
+    async def decline():
+        raise GiveUp
+
+    async def function(steps):
+        with pytest.raises(ExceptionGroup) as group:  # noqa: PT012
+            async with asyncio.TaskGroup() as tasks:
+                for name in "ab":
+                    tasks.create_task(steps.run(name, decline))
+        counts.append(len(group.value.exceptions))
+        await steps.sleep("nap", 1)
+
+    run(app, function)
+    assert counts == [2, 2]
+
+
+def test_a_cancel_stops_the_step_after_a_wait_that_has_just_ended(app, monkeypatch):
+    ship, end_waits = mock.Mock(), kit.Rehearsal._end_waits
+
+    async def function(steps):
+        async def branch():
+            await steps.wait_for("go")
+            await steps.run("ship", ship)
+
+        await asyncio.gather(branch(), steps.wait_for("other"))
+
+    def signal_and_cancel(rehearsal, ending):
+        monkeypatch.setattr(kit, "Grant", functools.partial(kit.Grant, is_cancelled=True))
+        return end_waits(rehearsal, ending)
+
+    monkeypatch.setattr(kit.Rehearsal, "_end_waits", signal_and_cancel)
+    with pytest.raises(Cancelled):
+        run(app, function, signals={"go": [1]})
+    assert not ship.called
+
+
 def test_of_two_failures_the_earlier_is_played_back_first(app):
     seen = []
 
