@@ -20,7 +20,7 @@ from broker_sched.amqp.topology import Names
 from broker_sched.hooks.loading import Implementation, Plugins, hook_failed
 from broker_sched.hooks.subjects import Publish, Request, Submission
 from broker_sched.model import codec
-from broker_sched.model.errors import InvalidJob
+from broker_sched.model.errors import ConfigError, InvalidJob
 from broker_sched.model.job import DEFAULT_QUEUE, Job, needs_admission, new_id, read_job
 from broker_sched.model.priority import Priority
 from broker_sched.model.states import Reason
@@ -47,6 +47,7 @@ JobMessage = tuple[str, Message]
 AsyncRequest = Callable[[str, Mapping[str, Any], float | None], Awaitable[Any]]
 """Has a server carry out an operation, given its name, its parameters and a timeout."""
 
+_IS_LOADING = contextvars.ContextVar("broker_sched.loading_plugins", default=False)
 _TASK_DEFAULTS = "task_defaults"
 _HOOK_THREADS = 32
 log = logging.getLogger("broker_sched.plugins")
@@ -212,7 +213,16 @@ class MessageBuilder:
 
     @functools.cached_property
     def _loaded(self) -> Plugins:
-        return Plugins(self._settings, self.plugins)
+        if _IS_LOADING.get():  # A plugin that is half imported would seem to have no hooks.
+            raise ConfigError(
+                "the plugins are still loading for this process's first submit: a signal handler "
+                "or a plugin's import cannot submit meanwhile"
+            )
+        token = _IS_LOADING.set(True)
+        try:
+            return Plugins(self._settings, self.plugins)
+        finally:
+            _IS_LOADING.reset(token)
 
     @functools.cached_property
     def _before_submit(self) -> list[Implementation]:

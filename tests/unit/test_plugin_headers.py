@@ -47,3 +47,17 @@ def test_a_header_that_cannot_travel_is_refused_by_name(workspace, kind, headers
         with pytest.raises(ConfigError, match=refused):
             app.submit_run({"name": "w", "steps": {"a": {"task": "t"}}})
     assert capture.jobs == capture.runs == []
+
+
+def test_no_job_gets_past_plugins_that_are_still_loading(workspace, monkeypatch):
+    app = workspace.app()
+
+    def as_a_signal_handler_would():
+        with pytest.raises(ConfigError, match="still loading"):
+            app.submit({"task": "inner"})
+        return []
+
+    monkeypatch.setattr("broker_sched.hooks.loading._installed", as_a_signal_handler_would)
+    with Capture() as capture:
+        app.submit({"task": "outer"})
+    assert [job.task for job in capture.jobs] == ["outer"]
