@@ -45,6 +45,7 @@ PAGES = {
             assert job.status().progress.total == 3
         assert closed
     """,
+    "docs/arguments.md": "",
     "docs/programs.md": """
         $1
         logging.getLogger().handlers[0].setStream(lines := __import__("io").StringIO())
