@@ -89,7 +89,7 @@ def check(load, executions, rows, runs, history):
     durable_checks.check(verdict, load, executions, rows, excused, history.restores)
     verdict.breach("ran after a rollback", load.rolled_back & by_job.keys())
     _check_ticks(verdict, load, executions, rows, excused, history.jumps)
-    duplicated = _check_duplicates(verdict, load, by_job, is_near_a_fault)
+    duplicated = _check_duplicates(verdict, load, by_job, rows, is_near_a_fault)
     _check_limits(verdict, executions, duplicated, is_near_a_fault)
     return verdict
 
@@ -185,7 +185,7 @@ def _check_ticks(verdict, load, executions, rows, excused, jumps):
             verdict.breach("tick without exactly one job", [example])
 
 
-def _check_duplicates(verdict, load, by_job, is_near_a_fault):
+def _check_duplicates(verdict, load, by_job, rows, is_near_a_fault):
     """Returns the ids of the jobs that ran an attempt more than once."""
     duplicated = set()
     for job, ran in by_job.items():
@@ -195,7 +195,9 @@ def _check_duplicates(verdict, load, by_job, is_near_a_fault):
         if extra:
             duplicated.add(job)
             # A submit that a fault cut is sent twice, and both may start after the fault.
-            since = load.jobs[job][1] if job in load.jobs else load.functions.get(job, ran[0].start)
+            # Of a job that the load did not submit, such as a function's child, the store tells.
+            stored = min((job in rows and rows[job].submitted_at) or math.inf, ran[0].start)
+            since = load.jobs[job][1] if job in load.jobs else load.functions.get(job, stored)
             if not is_near_a_fault(since, ran[-1].start):
                 verdict.breach("duplicate with no fault", [job])
     return duplicated

@@ -174,3 +174,11 @@ def test_a_function_repeats_only_the_step_under_way(names, chain, payloads, brea
     rows = {"f": row("f", task="lasting", result=json.dumps([list(chain), payloads]))}
     verdict = checker.check(load_of(functions={"f": 0}), ran, rows, {}, History([(0, 3)]))
     assert verdict.breaches.keys() == breaches
+
+
+@pytest.mark.parametrize(("submitted_at", "is_excused"), [(2, True), (4, False)])
+def test_a_child_that_ran_twice_is_judged_from_its_submit(submitted_at, is_excused):
+    executions = [Execution("a", "batched", 1, None, start, 7) for start in (5, 6)]
+    rows = {"a": row("a", submitted_at=submitted_at)}
+    verdict = checker.check(load_of(), executions, rows, {}, History(windows=[(1, 3)]))
+    assert ("duplicate with no fault" not in verdict.breaches) == is_excused
