@@ -96,7 +96,7 @@ def test_the_checker_catches_a_worker_that_acknowledges_early(lab):
                 return
 
     lab.variables["ACKNOWLEDGE_EARLY"] = "1"
-    # No retries, since the trial would wait five minutes for a lost one.
+    # No retries, since the trial would wait ten minutes for a lost one.
     verdict = scenario.run(
         on_the_shared_broker(lab), [kill_busy_workers], jobs=200, retries=False, stall_timeout=5
     )

@@ -56,7 +56,7 @@ def _deploy(stack, setup, folder, kinds):
 @click.option(
     "--retries/--no-retries",
     default=True,
-    help="Whether some jobs fail and retry. A lost retry takes five minutes to be found.",
+    help="Whether some jobs fail and retry. A lost retry takes ten minutes to be found.",
 )
 def main(jobs, faults, seed, only, names, retries):
     halves = {setup: _kinds(setup, names) for setup in ([only] if only else _KINDS)}

@@ -4,12 +4,10 @@ import time
 from random import Random
 
 from broker_sched.model.retry import LADDER_LEVELS
+from broker_sched.server.rescuer.service import _RETRY_GRACE
 from tests.faults import checker
 from tests.faults.load import Load
 from tests.support.lab import until
-
-# The rescuer calls a retry lost only this long after its time.
-_RETRY_GRACE = 300
 
 
 def run(deployment, faults, *, jobs, seed=1, rate=200, retries=True, stall_timeout=90):

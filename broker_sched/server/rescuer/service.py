@@ -24,8 +24,11 @@ log = logging.getLogger("broker_sched.server")
 
 _PAUSE = 5
 _PAUSE_PER_SECOND_OF_SEARCH = 20
-_RETRY_GRACE = 300
-"""A quorum queue that could not pass a retry on tries again only after three minutes."""
+_RETRY_GRACE = 600
+"""A quorum queue that could not pass a retry on tries again only every three minutes.
+
+Its second try may meet another fault, such as a node that is down.
+"""
 _MOST_WATCHED = 100_000
 _MOST_QUEUES = 1000
 
