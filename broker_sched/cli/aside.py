@@ -7,7 +7,6 @@ import click
 from broker_sched.cli import bulk, options
 
 _DISCARDED = "Discarded: {:,}."
-_IDS_A_REQUEST = 1000
 
 _chosen = options.combine(
     click.argument("ids", nargs=-1),
@@ -63,11 +62,12 @@ def discard(ids: tuple[str, ...], everything: bool, as_json: bool, yes: bool) ->
 def _discard_what_is_there(*, as_json: bool) -> None:
     """Asks first, and leaves alone what is set aside while the question is open."""
     from broker_sched.cli import output
+    from broker_sched.protocol.requests import MOST_IDS
 
     client = options.connect()
-    pages = [client.request("aside.list", {"limit": _IDS_A_REQUEST})]
+    pages = [client.request("aside.list", {"limit": MOST_IDS})]
     while cursor := pages[-1]["cursor"]:
-        pages.append(client.request("aside.list", {"limit": _IDS_A_REQUEST, "cursor": cursor}))
+        pages.append(client.request("aside.list", {"limit": MOST_IDS, "cursor": cursor}))
     chunks = [[entry["id"] for entry in page["entries"]] for page in pages if page["entries"]]
     if chunks:
         bulk.confirm(f"discard all that is set aside now ({sum(map(len, chunks)):,})")
